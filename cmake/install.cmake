@@ -1,0 +1,19 @@
+# The libraries, the header, a CMake package and a pkg-config file.
+include(CMakePackageConfigHelpers)
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/multihead)
+install(TARGETS multihead multihead_static EXPORT multihead-targets)
+install(FILES include/multihead.h TYPE INCLUDE)
+install(EXPORT multihead-targets NAMESPACE multihead:: DESTINATION ${package_dir})
+
+configure_file(cmake/multihead-config.cmake.in multihead-config.cmake @ONLY)
+write_basic_package_version_file(multihead-config-version.cmake COMPATIBILITY SameMajorVersion)
+install(FILES
+  ${PROJECT_BINARY_DIR}/multihead-config.cmake
+  ${PROJECT_BINARY_DIR}/multihead-config-version.cmake
+  DESTINATION ${package_dir})
+
+# Paths are relative to the .pc file, so that `cmake --install --prefix` and moving both work.
+file(RELATIVE_PATH pc_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+configure_file(cmake/multihead.pc.in multihead.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/multihead.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
