@@ -1,0 +1,28 @@
+/* The core's backward pass against the reference, on random problems. */
+#include "support/support.h"
+
+RANDOM_TEST(any_backward, 250) {
+    const problem p = random_problem(MAY_PACK | MAY_DROP);
+    if (one_in(4))
+        poison_hidden(&p);
+    const int outputs = one_in(2) ? 0 : (int)random_between(0, WITH_ALL | WIDE_OUT);
+    const forward f = run_forward(&p, outputs | WITH_NORMALIZER);
+    protect_tensors();
+
+    mha_gradients g = blank_gradients(&p, &f);
+    const mha_tensor **optional[] = {&g.lse, &g.weights, &g.q, &g.k, &g.v, &g.mask, &g.sinks};
+    for (int n = 0; n < COUNT_OF(optional); n++)
+        if (one_in(5))
+            *optional[n] = NULL;
+    describe("\n    given: lse %d, weights %d; wanted: q %d, k %d, v %d, mask %d, sinks %d",
+             !!g.lse, !!g.weights, !!g.q, !!g.k, !!g.v, !!g.mask, !!g.sinks);
+    run_backward(&p, &f, &g);
+    check_backward(&p, &g);
+}
+
+RANDOM_TEST(plain_backward, 80) {
+    problem p = random_problem(0);
+    p.options = (mha_options){.causal = p.options.causal, .threads = p.options.threads};
+    describe("\n    of the options, only causal and threads apply");
+    verify_backward(&p, 0);
+}
