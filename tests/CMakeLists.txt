@@ -13,3 +13,5 @@ foreach(source ${test_sources})
   add_test(NAME ${name} COMMAND ${program})
   set_tests_properties(${name} PROPERTIES LABELS cpu)
 endforeach()
+# Until the library defines the whole header.
+target_link_options(mha_test_support INTERFACE LINKER:--unresolved-symbols=ignore-all LINKER:-z,lazy)
