@@ -1,0 +1,272 @@
+#include "cpu/forward.h"
+
+#include "base/memory.h"
+#include "base/status.h"
+#include "cpu/sweep.h"
+#include "cpu/threads.h"
+
+#define SPLIT_KEYS 512
+#define MOST_TASK_ROWS 256
+#define TASKS_A_WORKER 6
+
+typedef struct plan {
+    const mha_pass *pass;
+    mha_sweep_layout layout;
+    int64_t task_rows;
+    int64_t parts; /* tasks for each KV head: blocks of rows, or chunks of keys */
+    char *workers;
+
+    /* The results of chunks, which wait for their merge. */
+    mha_range *chunks;      /* for each sequence */
+    int64_t *first_partial; /* for each sequence; they lie as [kv_head][chunk][row] from there */
+    mha_softmax *partial_softmaxes;
+    char *partial_outputs;
+    int64_t partial_stride;
+    char *merge_factors; /* for each worker, a real for each chunk */
+    int64_t factor_bytes;
+} plan;
+
+double mha_sequence_work(const mha_problem *problem, const mha_sequence *sequence) {
+    const mha_range keys = mha_visible_keys(problem, sequence, sequence->queries / 2);
+    /* Few rows wait on memory, and each row has costs of its own. */
+    const int64_t rows = mha_max(sequence->queries * problem->group, 4);
+    return (double)rows * (double)problem->kv_heads *
+           (double)(mha_max(keys.end - keys.begin, 0) + 16) *
+           (double)(problem->dim + problem->value_dim + 16);
+}
+
+int64_t mha_rows_a_task(int64_t rows, int64_t width, int64_t most, int64_t units, int workers) {
+    const int64_t panels = mha_max(mha_ceil_div(rows, width), 1);
+    int64_t blocks = mha_ceil_div(panels, mha_max(most / width, 1));
+    if (workers > 1)
+        blocks = mha_max(blocks, mha_ceil_div((int64_t)workers * TASKS_A_WORKER, units));
+    return mha_ceil_div(panels, blocks) * width;
+}
+
+/* The chunks of keys that a sequence is split into, as a range of chunk numbers; maybe none. */
+static mha_range chunks_of(const mha_pass *pass, const mha_sequence *s) {
+    const mha_problem *p = pass->problem;
+    if (s->queries == 0 || s->queries * p->group > MHA_SPLIT_ROWS || s->valid_keys <= SPLIT_KEYS)
+        return (mha_range){0, 0};
+    mha_range keys = {mha_visible_keys(p, s, 0).begin, mha_visible_keys(p, s, s->queries - 1).end};
+    if (p->mask.given) {
+        mha_range shown = {0, 0};
+        for (int64_t head = 0; head < (pass->mask.head ? p->heads : 1); head++)
+            for (int64_t query = 0; query < s->queries; query++)
+                shown = mha_range_hull(
+                    shown, mha_mask_row_keys(mha_mask_row_at(&pass->mask, s, head, query), s));
+        keys = mha_range_overlap(keys, shown);
+    }
+    if (mha_range_is_empty(keys))
+        return (mha_range){0, 0};
+    return (mha_range){keys.begin / SPLIT_KEYS, mha_ceil_div(keys.end, SPLIT_KEYS)};
+}
+
+static mha_sweep sweep_for(const plan *job, int64_t unit, int worker) {
+    const mha_problem *p = job->pass->problem;
+    const int64_t sequence = unit / p->kv_heads;
+    mha_sweep sweep = {
+        .head = {job->pass, mha_sequence_at(p, sequence), unit - sequence * p->kv_heads},
+        .layout = &job->layout,
+        .memory = job->workers + worker * job->layout.bytes,
+        .with_values = p->value_dim > 0};
+    sweep.keys = (mha_range){0, sweep.head.sequence.valid_keys};
+    sweep.by_row = mha_head_rows(&sweep.head) <= MHA_FEW_ROWS;
+    return sweep;
+}
+
+static int64_t chunk_count(const plan *job, const mha_head *head) {
+    const mha_range chunks = job->chunks ? job->chunks[head->sequence.index] : (mha_range){0, 0};
+    return chunks.end - chunks.begin;
+}
+
+static int64_t partial_index(const plan *job, const mha_head *head, int64_t chunk, int64_t row) {
+    return job->first_partial[head->sequence.index] +
+           (head->kv_head * chunk_count(job, head) + chunk) * mha_head_rows(head) + row;
+}
+
+static char *partial_output(const plan *job, int64_t index) {
+    return mha_reals_at(job->pass->kernels, job->partial_outputs, index * job->partial_stride);
+}
+
+typedef struct chunk_task {
+    const plan *job;
+    int64_t chunk;
+} chunk_task;
+
+static bool keep_partial(const mha_sweep *sweep, int64_t index, void *context) {
+    const chunk_task *task = context;
+    const plan *job = task->job;
+    const mha_kernels *kernels = job->pass->kernels;
+    const int64_t rows = mha_sweep_panel(sweep, index)->rows;
+    const int64_t first = partial_index(job, &sweep->head, task->chunk, index * kernels->panel);
+    for (int64_t row = 0; row < rows; row++)
+        job->partial_softmaxes[first + row] = mha_sweep_softmax(sweep, index, row);
+    char *start[MHA_MAX_LANES];
+    const mha_rows outputs =
+        mha_buffer_rows(start, kernels, partial_output(job, first), job->partial_stride, rows,
+                        job->pass->problem->value_dim);
+    return mha_sweep_store(sweep, index, &outputs);
+}
+
+static void run_part(void *argument, int64_t task, int worker) {
+    const plan *job = argument;
+    const int64_t unit = job->parts == 1 ? task : task / job->parts;
+    const int64_t part = task - unit * job->parts;
+    mha_sweep sweep = sweep_for(job, unit, worker);
+    const int64_t rows = mha_head_rows(&sweep.head);
+    const int64_t chunks = chunk_count(job, &sweep.head);
+    if (chunks == 0) {
+        /* Under a causal mask the last rows are the heaviest, so they go first. */
+        const int64_t first = (job->parts - 1 - part) * job->task_rows;
+        if (first >= rows || (sweep.by_row && first > 0))
+            return;
+        mha_sweep_rows(&sweep, first, sweep.by_row ? rows : mha_min(job->task_rows, rows - first));
+        mha_sweep_run(&sweep, mha_sweep_finish, NULL);
+    } else if (part < chunks) {
+        const int64_t begin = (job->chunks[sweep.head.sequence.index].begin + part) * SPLIT_KEYS;
+        sweep.keys = (mha_range){begin, mha_min(begin + SPLIT_KEYS, sweep.keys.end)};
+        mha_sweep_rows(&sweep, 0, rows);
+        mha_sweep_run(&sweep, chunks == 1 ? mha_sweep_finish : keep_partial,
+                      &(chunk_task){job, part});
+    }
+}
+
+/* Sums a row's chunks into `output`, in order, and returns their joint softmax. */
+static mha_softmax merge_row(const plan *job, const mha_head *head, int64_t row, void *output,
+                             void *factors) {
+    const mha_kernels *kernels = job->pass->kernels;
+    const int64_t chunks = chunk_count(job, head);
+    const int64_t rows = mha_head_rows(head);
+    const int64_t first = partial_index(job, head, 0, row);
+    const mha_softmax *parts = job->partial_softmaxes + first;
+    mha_softmax whole = {-INFINITY, 0};
+    for (int64_t chunk = 0; chunk < chunks; chunk++)
+        whole.top = fmax(whole.top, parts[chunk * rows].top);
+    for (int64_t chunk = 0; chunk < chunks; chunk++) {
+        const double factor = mha_softmax_rescale(parts[chunk * rows].top, whole.top);
+        mha_set_real(kernels, factors, chunk, factor);
+        whole.sum += factor * parts[chunk * rows].sum;
+    }
+    kernels->multiply(&(mha_product){.c = output,
+                                     .a = {factors, 0, kernels->real_size},
+                                     .b = partial_output(job, first),
+                                     .b_stride = rows * job->partial_stride,
+                                     .rows = 1,
+                                     .lanes = job->partial_stride,
+                                     .depth = chunks});
+    return whole;
+}
+
+static void merge_chunks(void *argument, int64_t unit, int worker) {
+    const plan *job = argument;
+    const mha_problem *p = job->pass->problem;
+    mha_sweep sweep = sweep_for(job, unit, worker);
+    if (chunk_count(job, &sweep.head) < 2)
+        return;
+    const int64_t rows = mha_head_rows(&sweep.head);
+    char *outputs = mha_sweep_part(&sweep, 0, job->layout.outputs);
+    for (int64_t first = 0; first < rows; first += MHA_FEW_ROWS) {
+        mha_panel panel;
+        mha_softmax softmaxes[MHA_FEW_ROWS];
+        double factors[MHA_MAX_LANES];
+        char *start[MHA_FEW_ROWS];
+        mha_panel_init(&panel, &sweep.head, first, mha_min(MHA_FEW_ROWS, rows - first));
+        for (int64_t row = 0; row < panel.rows; row++)
+            softmaxes[row] =
+                merge_row(job, &sweep.head, first + row,
+                          mha_reals_at(job->pass->kernels, outputs, row * job->partial_stride),
+                          job->merge_factors + worker * job->factor_bytes);
+        mha_finish_rows(factors, &panel, &sweep.head, softmaxes);
+        if (p->value_dim == 0)
+            continue;
+        mha_rows out = mha_panel_rows(start, &panel, &sweep.head, &p->out, p->value_dim);
+        out.scales = factors;
+        job->pass->kernels->store_rows(&out, outputs, job->partial_stride, NULL);
+    }
+}
+
+/* The sizes of a call, over all its sequences. */
+typedef struct survey {
+    double work;
+    int64_t unsplit_rows, split_rows, chunks; /* the most in any one KV head */
+    int64_t partials;                         /* rows of chunks that need a merge */
+} survey;
+
+/* Also fills in the plan's lists, once it has them. */
+static survey survey_sequences(const plan *job) {
+    const mha_problem *p = job->pass->problem;
+    const bool alike = !p->q_starts.given && !p->kv_lens.given && !p->q_offsets.given &&
+                       (p->keys <= SPLIT_KEYS || p->queries * p->group > MHA_SPLIT_ROWS);
+    survey all = {0};
+    for (int64_t index = 0; index < (alike ? 1 : p->batch.count); index++) {
+        const mha_sequence s = mha_sequence_at(p, index);
+        const mha_range chunks = chunks_of(job->pass, &s);
+        const int64_t count = chunks.end - chunks.begin;
+        int64_t *most_rows = count ? &all.split_rows : &all.unsplit_rows;
+        *most_rows = mha_max(*most_rows, s.queries * p->group);
+        all.chunks = mha_max(all.chunks, count);
+        all.work += mha_sequence_work(p, &s) * (double)(alike ? p->batch.count : 1);
+        if (job->chunks) {
+            job->chunks[index] = chunks;
+            job->first_partial[index] = all.partials;
+        }
+        if (count > 1)
+            all.partials = mha_min(all.partials + mha_size_product(count * s.queries, p->heads),
+                                   MHA_TOO_LARGE);
+    }
+    return all;
+}
+
+static mha_status allocate(plan *job, const survey *all, mha_team team) {
+    const mha_kernels *kernels = job->pass->kernels;
+    const int64_t sequences = all->chunks ? job->pass->problem->batch.count : 0;
+    job->layout = mha_sweep_layout_for(
+        job->pass, mha_ceil_div(mha_max(job->task_rows, all->split_rows), kernels->panel));
+    job->partial_stride = mha_whole_vectors(kernels, job->pass->problem->value_dim);
+    job->factor_bytes = mha_round_up(all->chunks * kernels->real_size, MHA_CACHE_LINE);
+    int64_t bytes = 0;
+    mha_reserve(&bytes, team.workers, job->layout.bytes);
+    const int64_t factors = mha_reserve(&bytes, team.workers, job->factor_bytes);
+    const int64_t chunks = mha_reserve(&bytes, sequences, sizeof(mha_range));
+    const int64_t firsts = mha_reserve(&bytes, sequences, sizeof(int64_t));
+    const int64_t softmaxes = mha_reserve(&bytes, all->partials, sizeof(mha_softmax));
+    const int64_t outputs =
+        mha_reserve(&bytes, all->partials, job->partial_stride * kernels->real_size);
+    MHA_TRY(mha_scratch(MHA_SCRATCH_CORE, bytes, &job->workers));
+    if (all->chunks) {
+        job->merge_factors = job->workers + factors;
+        job->chunks = (mha_range *)(job->workers + chunks);
+        job->first_partial = (int64_t *)(job->workers + firsts);
+        job->partial_softmaxes = (mha_softmax *)(job->workers + softmaxes);
+        job->partial_outputs = job->workers + outputs;
+        survey_sequences(job);
+    }
+    return MHA_OK;
+}
+
+mha_status mha_cpu_forward(const mha_pass *pass) {
+    const mha_problem *p = pass->problem;
+    const int64_t units = mha_size_product(p->batch.count, p->kv_heads);
+    plan job = {.pass = pass};
+    const survey all = survey_sequences(&job);
+    mha_team team = mha_team_for(p->threads, all.work);
+
+    /* A task's queries and outputs should stay in L2. */
+    const int64_t row_bytes = (p->dim + p->value_dim) * pass->kernels->real_size;
+    const int64_t most_rows = mha_clamp((INT64_C(192) << 10) / row_bytes, 64, MOST_TASK_ROWS);
+    job.task_rows =
+        mha_rows_a_task(all.unsplit_rows, pass->kernels->panel, most_rows, units, team.workers);
+    job.parts = mha_max(mha_ceil_div(all.unsplit_rows, job.task_rows), all.chunks);
+    const int64_t tasks = mha_size_product(units, job.parts);
+    team = mha_team_limit(team, tasks);
+    MHA_TRY(allocate(&job, &all, team));
+
+    mha_parallel(team, tasks, run_part, &job);
+    if (all.partials) {
+        const double work = (double)all.partials * (double)(4 * p->value_dim + 256);
+        mha_parallel(mha_team_limit(mha_team_for(p->threads, work), team.workers), units,
+                     merge_chunks, &job);
+    }
+    return MHA_OK;
+}

@@ -1,0 +1,215 @@
+/* The table of kernels that each ISA fills from the templates in kernels/. Kernels hold no state,
+ * allocate nothing and schedule nothing; the rest of src/cpu/ uses no intrinsics.
+ *
+ * A "real" is the accumulator type, float or double. A "cell" has the size of a real and is what
+ * the multiply instruction reads: one real, or two bf16 that are neighbours along the axis that a
+ * product sums over. Buffers start on a cache line, and their strides count reals. */
+#ifndef MHA_CPU_KERNELS_H
+#define MHA_CPU_KERNELS_H
+
+#include "attention/range.h"
+
+#define MHA_MAX_LANES 64      /* rows in a panel */
+#define MHA_MAX_TILE_KEYS 256 /* keys in a tile */
+#define MHA_FEW_ROWS 8        /* up to this many rows cannot fill the lanes: see few_rows.h */
+
+/* Rows that may lie anywhere: in a strided tensor, in several heads, or in pages. */
+typedef struct mha_rows {
+    char *const *start;
+    int64_t count, columns;
+    int64_t step; /* bytes from one column to the next */
+    mha_dtype dtype;
+    const double *scales; /* one for each row: i8 rows need them, and stores may have them */
+    int64_t ahead;        /* start[] has this many more rows, to fetch into the CPU's cache */
+} mha_rows;
+
+typedef enum mha_update {
+    MHA_SET,     /* c = a b */
+    MHA_SCALE,   /* c = a b * scale */
+    MHA_ADD,     /* c = a b + c */
+    MHA_RESCALE, /* c = a b + c * rescale[lane] */
+} mha_update;
+
+/* Which operand holds attention weights in which -0.0 marks a hidden pair. Such a term is left
+ * out, even if the other operand is NaN; all other terms give the same bits as without a guard. */
+typedef enum mha_guard { MHA_UNGUARDED, MHA_GUARD_A, MHA_GUARD_B } mha_guard;
+
+/* The broadcast operand of a product, which can be read where it lies. */
+typedef struct mha_operand {
+    const char *cells;
+    int64_t row, step; /* bytes to the next row of c, and to the next cell of the sum */
+} mha_operand;
+
+/* Memory to fetch into the CPU's cache while a product runs: `count` runs of `bytes`. */
+typedef struct mha_prefetch {
+    char *const *start;
+    int64_t count, bytes;
+} mha_prefetch;
+
+/* c[rows][lanes] from a[rows][depth] and b[depth][lanes]; `lanes` is whole vectors. */
+typedef struct mha_product {
+    void *c;
+    mha_operand a;
+    const void *b;
+    int64_t c_stride, b_stride;
+    int64_t rows, lanes, depth;
+    mha_update update;
+    mha_guard guard;
+    double scale;
+    const void *rescale;
+    mha_prefetch prefetch;
+} mha_product;
+
+/* Up to MHA_MAX_LANES (query, head) rows that share a KV head. Entries from `rows` to `lanes`
+ * repeat the last row. */
+typedef struct mha_panel {
+    int64_t rows, lanes;
+    mha_range seen;  /* the keys that any row sees */
+    mha_range clear; /* the keys that every row's range holds */
+    bool reads_mask; /* the array mask says more than the ranges do */
+    int32_t head[MHA_MAX_LANES], query[MHA_MAX_LANES], position[MHA_MAX_LANES];
+    int32_t begin[MHA_MAX_LANES], end[MHA_MAX_LANES];
+    uint32_t dropout_start[MHA_MAX_LANES], dropout_salt[MHA_MAX_LANES];
+    double slope[MHA_MAX_LANES], gate[MHA_MAX_LANES];
+} mha_panel;
+
+/* The scores of a panel over some keys. They lie as [key][lane], so that softmax is lane-wise,
+ * or, for few rows, as [row][key]. */
+typedef struct mha_tile {
+    const mha_panel *panel;
+    void *scores;
+    int64_t stride;
+    mha_range keys;
+    bool by_row;
+    bool careful; /* mark hidden pairs for a guarded product */
+} mha_tile;
+
+/* Reals: one for each lane of a panel, or each row of a by_row tile. */
+typedef struct mha_softmax_state {
+    void *top, *sum;
+    void *rescale; /* what the latest step multiplied the earlier terms by */
+} mha_softmax_state;
+
+/* What backward knows of a tile besides its scores. */
+typedef struct mha_tile_gradient {
+    const void *top, *inverse, *delta; /* for each lane: see gradient.h */
+    void *gradient;                    /* in: of the heads' weights; out: of the scores */
+    const void *of_weights;            /* the gradient of the returned weights, or NULL */
+} mha_tile_gradient;
+
+/* Sums over the keys of a tile, for each lane. */
+typedef enum mha_measure {
+    MHA_SUM_VISIBLE,
+    MHA_SUM_WEIGHT,
+    MHA_SUM_WEIGHTED_SCORE, /* of weight * (score - top) */
+    MHA_SUM_DISTANCE,
+    MHA_SUM_DUPLICATE,
+    MHA_SUM_DUPLICATE_KEYS,
+    MHA_SUM_INDUCTION,
+    MHA_SUM_INDUCTION_KEYS,
+    MHA_SUM_SINK,
+    MHA_SUM_SINK_KEYS,
+    MHA_SUMS,
+} mha_measure;
+
+typedef struct mha_measures {
+    int32_t token[MHA_MAX_LANES];             /* at each row's position */
+    int32_t key_token[MHA_MAX_TILE_KEYS + 1]; /* from the key before the tile on */
+    bool has_tokens, is_sink[MHA_MAX_TILE_KEYS];
+    double sums[MHA_SUMS][MHA_MAX_LANES];
+} mha_measures;
+
+typedef struct mha_kernels {
+    mha_dtype real;                     /* MHA_F32 or MHA_F64 */
+    int64_t real_size;                  /* its bytes */
+    bool paired;                        /* a cell is two bf16 */
+    int64_t vector;                     /* reals in a vector */
+    int64_t panel;                      /* lanes that the micro-kernel covers */
+    const struct mha_kernels *unpaired; /* this ISA's kernels whose cells are reals */
+
+    /* pack.h. Each pads with zeros to whole vectors and cells. */
+    void (*pack_rows)(void *cells, int64_t stride, const mha_rows *rows);    /* [row][column] */
+    void (*pack_stacked)(void *cells, int64_t stride, const mha_rows *rows); /* pairs rows */
+    void (*pack_panel)(void *cells, int64_t stride, const mha_rows *rows,    /* [column][row] */
+                       double scale);
+    /* These return whether every value was finite. `bias` has a real for each column, or is NULL */
+    bool (*store_rows)(const mha_rows *rows, const void *reals, int64_t stride, const void *bias);
+    bool (*store_panel)(const mha_rows *rows, const void *reals, int64_t stride, const void *bias);
+    void (*add_rows)(const mha_rows *rows, const void *reals, int64_t stride);
+    void (*dot_rows)(double *dots, const mha_rows *a, const mha_rows *b);
+
+    /* multiply.h */
+    void (*multiply)(const mha_product *product);
+    double (*peak_loop)(int64_t rounds); /* returns the FLOPs done */
+
+    /* few_rows.h: c[i][j] = a[i] . rows[j], and c[i][:] += sum of a[i][j] rows[j]. */
+    void (*few_dots)(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
+                     const mha_rows *rows);
+    void (*few_sums)(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
+                     const mha_rows *rows, bool guarded);
+
+    /* softmax.h. `bias` and `slopes` lie as the tile does, and may be NULL. */
+    void (*apply_rules)(const mha_tile *tile, const mha_problem *problem, const void *bias,
+                        void *slopes);
+    void (*softmax_step)(const mha_tile *tile, const mha_softmax_state *state);
+    void (*drop)(const mha_tile *tile, double rate, double gain);
+
+    /* gradient.h */
+    void (*softmax_gradient)(const mha_tile *tile, const mha_problem *problem,
+                             const mha_tile_gradient *gradient);
+    void (*multiply_elements)(void *reals, const void *factors, int64_t count);
+
+    /* measure.h */
+    void (*normalize)(const mha_tile *tile, const void *top, const void *inverse,
+                      mha_measures *measures);
+    void (*strongest)(const mha_tile *tile, int64_t count, int32_t *keys, void *weights);
+
+    /* scan.h: how many of the first, or last, bytes repeat the 8-byte pattern. */
+    int64_t (*leading_run)(const char *bytes, int64_t count, uint64_t pattern);
+    int64_t (*trailing_run)(const char *bytes, int64_t count, uint64_t pattern);
+} mha_kernels;
+
+/* The kernels for operands of this dtype. */
+mha_status mha_kernels_for(mha_dtype dtype, const mha_kernels **kernels);
+
+/* Scalar access to a buffer of reals, and sizes in it. */
+
+MHA_INLINE char *mha_reals_at(const mha_kernels *kernels, const void *reals, int64_t index) {
+    return (char *)reals + index * kernels->real_size;
+}
+
+MHA_INLINE double mha_get_real(const mha_kernels *kernels, const void *reals, int64_t index) {
+    if (kernels->real == MHA_F64) {
+        double wide;
+        memcpy(&wide, (const char *)reals + index * 8, 8);
+        return wide;
+    }
+    float single;
+    memcpy(&single, (const char *)reals + index * 4, 4);
+    return single;
+}
+
+MHA_INLINE void mha_set_real(const mha_kernels *kernels, void *reals, int64_t index, double value) {
+    const float single = (float)value;
+    if (kernels->real == MHA_F64)
+        memcpy((char *)reals + index * 8, &value, 8);
+    else
+        memcpy((char *)reals + index * 4, &single, 4);
+}
+
+MHA_INLINE int64_t mha_whole_vectors(const mha_kernels *kernels, int64_t count) {
+    return (count + kernels->vector - 1) & -kernels->vector;
+}
+
+MHA_INLINE int64_t mha_cells(const mha_kernels *kernels, int64_t elements) {
+    return kernels->paired ? (elements + 1) >> 1 : elements;
+}
+
+/* A stride for rows of `count` reals: an odd number of cache lines, so that a column of them
+ * spreads over all the cache's sets. */
+MHA_INLINE int64_t mha_padded_stride(const mha_kernels *kernels, int64_t count) {
+    const int64_t lines = ((count * kernels->real_size + 63) >> 6) | 1;
+    return kernels->real == MHA_F64 ? lines * 8 : lines * 16;
+}
+
+#endif

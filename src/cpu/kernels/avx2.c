@@ -1,0 +1,3 @@
+#include "cpu/kernels/simd/avx2.h"
+
+#include "cpu/kernels/table.h"

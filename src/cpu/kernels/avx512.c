@@ -1,0 +1,3 @@
+#include "cpu/kernels/simd/avx512.h"
+
+#include "cpu/kernels/table.h"

@@ -1,0 +1,135 @@
+/* Moving one vector between reals and a row of any dtype and step. */
+#ifndef MHA_KERNELS_CONVERT_H
+#define MHA_KERNELS_CONVERT_H
+
+#include <math.h>
+
+#include "cpu/kernels/vector.h"
+
+/* A format is the dtype of rows that are dense and that vector instructions convert, or else
+ * SCATTERED. Loops take it as a constant, so that each format gets a loop of its own. */
+#define SCATTERED (-1)
+
+MHA_INLINE int format_of(const mha_rows *rows) {
+    const bool converts = REAL_BYTES == 4 ? rows->dtype != MHA_F64 : rows->dtype == MHA_F64;
+    const bool dense = rows->step == mha_element_size(rows->dtype) || rows->columns == 1;
+    return converts && dense ? (int)rows->dtype : SCATTERED;
+}
+
+/* Evaluate function(..., format) with the format as a constant. */
+#define FORMAT_CASE(dtype, format, function, ...) (format) == (dtype) ? function(__VA_ARGS__, dtype)
+#if REAL_BYTES == 8
+#define WITH_FLOAT_FORMAT(format, function, ...)                                                   \
+    (FORMAT_CASE(MHA_F64, format, function, __VA_ARGS__) : function(__VA_ARGS__, SCATTERED))
+#define WITH_KEY_FORMAT WITH_FLOAT_FORMAT
+#define WITH_ANY_FORMAT WITH_FLOAT_FORMAT
+#else
+/* clang-format off */
+#define WITH_FLOAT_FORMAT(format, function, ...)                                                   \
+    (FORMAT_CASE(MHA_F32, format, function, __VA_ARGS__) :                                         \
+     FORMAT_CASE(MHA_BF16, format, function, __VA_ARGS__) :                                        \
+     FORMAT_CASE(MHA_F16, format, function, __VA_ARGS__) : function(__VA_ARGS__, SCATTERED))
+#define WITH_KEY_FORMAT(format, function, ...)                                                     \
+    (FORMAT_CASE(MHA_I8, format, function, __VA_ARGS__) :                                          \
+     WITH_FLOAT_FORMAT(format, function, __VA_ARGS__))
+#define WITH_ANY_FORMAT(format, function, ...)                                                     \
+    (FORMAT_CASE(MHA_BOOL, format, function, __VA_ARGS__) :                                        \
+     WITH_KEY_FORMAT(format, function, __VA_ARGS__))
+/* clang-format on */
+#endif
+
+MHA_INLINE vec load_dense(const char *from, int format) {
+#if REAL_BYTES == 4
+    if (format == MHA_BF16)
+        return (vec)(load_u16(from) << 16);
+    if (format == MHA_F16)
+        return load_f16(from);
+    if (format == MHA_I8)
+        return __builtin_convertvector(load_i8(from), vec);
+    if (format == MHA_BOOL)
+        return vec_keep(load_i8(from) == 0, vec_splat(-INFINITY));
+#endif
+    (void)format;
+    return vec_load(from);
+}
+
+MHA_INLINE void store_dense(char *to, vec value, int format) {
+#if REAL_BYTES == 4
+    if (format == MHA_BF16) {
+        const uvec bits = (uvec)value;
+        const uvec nan = (uvec)(value != value); /* NOLINT(misc-redundant-expression) */
+        store_u16(to, ((bits + 0x7fff + (bits >> 16 & 1)) | nan) >> 16);
+        return;
+    }
+    if (format == MHA_F16) {
+        store_f16(to, value);
+        return;
+    }
+#endif
+    (void)format;
+    vec_store(to, value);
+}
+
+static __attribute__((noinline)) vec load_scattered(const mha_rows *rows, int64_t row,
+                                                    int64_t column) {
+    const char *from = rows->start[row] + column * rows->step;
+    const int64_t count = mha_min(rows->columns - column, LANES);
+    real values[LANES] = {0};
+    if (rows->dtype == REAL_DTYPE)
+        for (int64_t i = 0; i < count; i++)
+            memcpy(&values[i], from + i * rows->step, sizeof(real));
+    else
+        for (int64_t i = 0; i < count; i++)
+            values[i] = (real)mha_load_number(from + i * rows->step, rows->dtype);
+    return rows->dtype == MHA_I8 ? vec_load(values) * (real)rows->scales[row] : vec_load(values);
+}
+
+static __attribute__((noinline)) void store_scattered(const mha_rows *rows, int64_t row,
+                                                      int64_t column, vec value) {
+    for (int64_t i = 0; i < mha_min(rows->columns - column, LANES); i++)
+        mha_store_number(rows->start[row] + (column + i) * rows->step, rows->dtype, value[i]);
+}
+
+/* The vector at `column` of a row. Unless it is `whole`, the row ends inside it: the lanes past
+ * the end read as zero, or as hidden for a bool, and are not written. */
+MHA_INLINE vec load_row(const mha_rows *rows, int64_t row, int64_t column, bool whole, int format) {
+    if (format == SCATTERED)
+        return load_scattered(rows, row, column);
+    const int64_t size = mha_element_size((mha_dtype)format);
+    const char *from = rows->start[row] + column * size;
+    vec padded;
+    if (!whole) {
+        padded = load_short(from, (rows->columns - column) * size);
+        from = (const char *)&padded;
+    }
+    const vec value = load_dense(from, format);
+    return format == MHA_I8 ? value * (real)rows->scales[row] : value;
+}
+
+MHA_INLINE void store_row(const mha_rows *rows, int64_t row, int64_t column, vec value, bool whole,
+                          int format) {
+    if (format == SCATTERED) {
+        store_scattered(rows, row, column, value);
+        return;
+    }
+    const int64_t size = mha_element_size((mha_dtype)format);
+    char *to = rows->start[row] + column * size;
+    vec padded = {0};
+    store_dense(whole ? to : (char *)&padded, value, format);
+    if (!whole)
+        store_short(to, padded, (rows->columns - column) * size);
+}
+
+/* The same at any column, even one past the end. */
+MHA_INLINE vec load_row_checked(const mha_rows *rows, int64_t row, int64_t column, int format) {
+    if (column >= rows->columns)
+        return vec_zero();
+    return load_row(rows, row, column, column + LANES <= rows->columns, format);
+}
+
+MHA_INLINE void prefetch_bytes(const char *start, int64_t bytes) {
+    for (int64_t offset = 0; offset < bytes; offset += 64)
+        __builtin_prefetch(start + offset);
+}
+
+#endif

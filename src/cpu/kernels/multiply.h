@@ -1,0 +1,180 @@
+/* The one matrix product behind attention, its gradients and the projections. It keeps a block of
+ * c in registers, loads b as vectors and broadcasts a, so a needs no packing. Each element is one
+ * sum in order of depth, from zero: its bits do not depend on the block that it falls in. */
+#ifndef MHA_KERNELS_MULTIPLY_H
+#define MHA_KERNELS_MULTIPLY_H
+
+#include "cpu/kernels/convert.h"
+
+#if PAIRED
+#define multiply_add vec_dot_pairs
+typedef int16_t element_bits __attribute__((vector_size(VECTOR_BYTES)));
+#define HIDDEN_BITS INT16_MIN
+#else
+#define multiply_add vec_fma
+typedef ivec element_bits;
+#define HIDDEN_BITS SIGN_BIT
+#endif
+
+/* A block one vector wide needs more rows than others to hide the latency of the FMA. */
+#define NARROW_ROWS 8
+#define ROWS_FOR(vectors) ((vectors) == 1 ? NARROW_ROWS : MICRO_ROWS)
+
+/* `value`, with zeros where `weights` is marked as hidden. */
+MHA_INLINE vec unless_hidden(vec weights, vec value) {
+    return vec_keep((ivec)((element_bits)weights != HIDDEN_BITS), value);
+}
+
+MHA_INLINE void multiply_step(vec sums[][PANEL_VECTORS], const char *a, int64_t a_row,
+                              const real *b, int rows, int vectors, mha_guard guard) {
+    vec columns[PANEL_VECTORS];
+    UNROLLED
+    for (int64_t j = 0; j < vectors; j++)
+        columns[j] = vec_load(b + j * LANES);
+    UNROLLED
+    for (int i = 0; i < rows; i++) {
+        const vec cell = vec_broadcast(a + i * a_row);
+        UNROLLED
+        for (int j = 0; j < vectors; j++)
+            sums[i][j] = multiply_add(
+                guard == MHA_GUARD_B ? unless_hidden(columns[j], cell) : cell,
+                guard == MHA_GUARD_A ? unless_hidden(cell, columns[j]) : columns[j], sums[i][j]);
+    }
+}
+
+MHA_INLINE void update_block(const mha_product *p, vec sums[][PANEL_VECTORS], int64_t row,
+                             int64_t lane, int rows, int vectors, mha_update update) {
+    const int64_t stride = p->c_stride;
+    real *c = (real *)p->c + row * stride + lane;
+    vec factors[PANEL_VECTORS];
+    UNROLLED
+    for (int64_t j = 0; j < vectors; j++)
+        factors[j] = update == MHA_RESCALE ? vec_load((const real *)p->rescale + lane + j * LANES)
+                                           : vec_splat((real)p->scale);
+    UNROLLED
+    for (int i = 0; i < rows; i++, c += stride) {
+        UNROLLED
+        for (int64_t j = 0; j < vectors; j++) {
+            real *to = c + j * LANES;
+            vec_store(to, update == MHA_SET     ? sums[i][j]
+                          : update == MHA_SCALE ? sums[i][j] * factors[j]
+                          : update == MHA_ADD   ? sums[i][j] + vec_load(to)
+                                                : vec_fma(vec_load(to), factors[j], sums[i][j]));
+        }
+    }
+}
+
+MHA_INLINE void multiply_block(const mha_product *p, int64_t row, int64_t lane, int rows,
+                               int vectors, mha_guard guard) {
+    vec sums[NARROW_ROWS][PANEL_VECTORS];
+    UNROLLED
+    for (int i = 0; i < rows; i++) {
+        UNROLLED
+        for (int j = 0; j < vectors; j++)
+            sums[i][j] = vec_zero();
+    }
+    const int64_t a_row = p->a.row;
+    const int64_t a_step = p->a.step;
+    const int64_t b_stride = p->b_stride;
+    const char *a = p->a.cells + row * a_row;
+    const real *b = (const real *)p->b + lane;
+    int64_t left = p->depth;
+    do {
+        multiply_step(sums, a, a_row, b, rows, vectors, guard);
+        a += a_step;
+        b += b_stride;
+    } while (--left);
+
+    if (p->update == MHA_SET)
+        update_block(p, sums, row, lane, rows, vectors, MHA_SET);
+    else if (p->update == MHA_RESCALE)
+        update_block(p, sums, row, lane, rows, vectors, MHA_RESCALE);
+    else if (p->update == MHA_ADD)
+        update_block(p, sums, row, lane, rows, vectors, MHA_ADD);
+    else
+        update_block(p, sums, row, lane, rows, vectors, MHA_SCALE);
+}
+
+/* All the rows of `vectors` columns, in full blocks and then in blocks of 4, 2 and 1. */
+MHA_INLINE void multiply_columns(const mha_product *p, int64_t lane, int vectors) {
+    const int most = ROWS_FOR(vectors);
+    const int64_t runs = lane == 0 ? p->prefetch.count : 0;
+    const int64_t runs_a_block = runs ? mha_ceil_div(runs * most, p->rows) : 0;
+    int64_t fetched = 0;
+    for (int64_t row = 0; row < p->rows;) {
+        for (const int64_t end = mha_min(fetched + runs_a_block, runs); fetched < end; fetched++)
+            prefetch_bytes(p->prefetch.start[fetched], p->prefetch.bytes);
+        const int64_t left = p->rows - row;
+        /* 4 + 4 is quicker than 6 + 2, as small blocks wait on their own sums. */
+        if (left >= most && (most != 6 || (left != 8 && left != 9))) {
+            multiply_block(p, row, lane, most, vectors, MHA_UNGUARDED);
+            row += most;
+        } else if (most > 5 && left == 5) {
+            multiply_block(p, row, lane, 5, vectors, MHA_UNGUARDED);
+            row += 5;
+        } else if (left >= 4) {
+            multiply_block(p, row, lane, 4, vectors, MHA_UNGUARDED);
+            row += 4;
+        } else if (left == 3) {
+            multiply_block(p, row, lane, 3, vectors, MHA_UNGUARDED);
+            row += 3;
+        } else {
+            multiply_block(p, row, lane, 1, vectors, MHA_UNGUARDED);
+            row += 1;
+        }
+    }
+}
+
+static __attribute__((noinline)) void multiply_guarded(const mha_product *p) {
+    for (int64_t lane = 0; lane < p->lanes; lane += LANES) {
+        int64_t row = 0;
+        for (; row + 4 <= p->rows; row += 4)
+            multiply_block(p, row, lane, 4, 1, p->guard);
+        for (; row < p->rows; row++)
+            multiply_block(p, row, lane, 1, 1, p->guard);
+    }
+}
+
+/* `depth` is at least 1. */
+static void multiply(const mha_product *p) {
+    if (p->guard != MHA_UNGUARDED) {
+        multiply_guarded(p);
+        return;
+    }
+    for (int64_t lane = 0; lane < p->lanes; lane += (int64_t)PANEL_VECTORS * LANES) {
+        const int64_t vectors = (p->lanes - lane) / LANES;
+        if (vectors >= PANEL_VECTORS)
+            multiply_columns(p, lane, PANEL_VECTORS);
+#if PANEL_VECTORS > 2
+        else if (vectors == 3)
+            multiply_columns(p, lane, 3);
+        else if (vectors == 2)
+            multiply_columns(p, lane, 2);
+#endif
+        else
+            multiply_columns(p, lane, 1);
+    }
+}
+
+/* The micro-kernel's multiply-adds with nothing to load. */
+static double peak_loop(int64_t rounds) {
+    enum { SUMS = MICRO_ROWS * PANEL_VECTORS };
+    volatile real unknown = 0;
+    const vec factor = vec_splat(unknown);
+    vec sums[MICRO_ROWS][PANEL_VECTORS];
+    for (int i = 0; i < SUMS; i++)
+        sums[i / PANEL_VECTORS][i % PANEL_VECTORS] = vec_splat(unknown);
+    for (int64_t round = 0; round < rounds; round++) {
+        UNROLLED
+        for (int i = 0; i < MICRO_ROWS; i++) {
+            UNROLLED
+            for (int j = 0; j < PANEL_VECTORS; j++)
+                sums[i][j] = multiply_add(sums[i][j], factor, sums[i][j]);
+        }
+    }
+    for (int i = 0; i < SUMS; i++)
+        unknown = vec_sum_lanes(sums[i / PANEL_VECTORS][i % PANEL_VECTORS]);
+    return (double)rounds * SUMS * LANES * (PAIRED ? 4 : 2);
+}
+
+#endif

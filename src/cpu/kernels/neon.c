@@ -1,0 +1,3 @@
+#include "cpu/kernels/simd/neon.h"
+
+#include "cpu/kernels/table.h"

@@ -1,0 +1,186 @@
+/* Between the caller's rows and the kernels' buffers. Each loop copies its mha_rows, so that the
+ * compiler knows that stores leave it alone. */
+#ifndef MHA_KERNELS_PACK_H
+#define MHA_KERNELS_PACK_H
+
+#include "cpu/kernels/convert.h"
+
+#define CELL_ELEMENTS (PAIRED ? 2 : 1)
+#define VECTOR_ELEMENTS ((int64_t)LANES * CELL_ELEMENTS)
+
+/* A vector of cells along a row. */
+MHA_INLINE vec load_cells(const mha_rows *rows, int64_t row, int64_t column, bool whole,
+                          int format) {
+#if PAIRED
+    if (format == MHA_BF16) {
+        const char *from = rows->start[row] + column * 2;
+        return whole ? vec_load(from) : load_short(from, (rows->columns - column) * 2);
+    }
+    return vec_pair_neighbours(load_row_checked(rows, row, column, format),
+                               load_row_checked(rows, row, column + LANES, format));
+#else
+    return load_row(rows, row, column, whole, format);
+#endif
+}
+
+MHA_INLINE void pack_rows_as(real *cells, int64_t stride, const mha_rows rows, int format) {
+    for (int64_t row = 0; row < rows.count; row++) {
+        real *to = cells + row * stride;
+        int64_t column = 0;
+        for (; column + VECTOR_ELEMENTS <= rows.columns; column += VECTOR_ELEMENTS, to += LANES)
+            vec_store(to, load_cells(&rows, row, column, true, format));
+        if (column < rows.columns)
+            vec_store(to, load_cells(&rows, row, column, false, format));
+    }
+}
+
+static void pack_rows(void *cells, int64_t stride, const mha_rows *rows) {
+    WITH_ANY_FORMAT(format_of(rows), pack_rows_as, cells, stride, *rows);
+}
+
+#if PAIRED
+MHA_INLINE void pack_stacked_as(real *cells, int64_t stride, const mha_rows rows, int format) {
+    for (int64_t row = 0; row < rows.count; row += 2) {
+        for (int64_t column = 0; column < rows.columns; column += LANES) {
+            const vec upper = load_row_checked(&rows, row, column, format);
+            const vec lower = row + 1 < rows.count
+                                  ? load_row_checked(&rows, row + 1, column, format)
+                                  : vec_zero();
+            vec_store(cells + row / 2 * stride + column, vec_pair_lanes(upper, lower));
+        }
+    }
+}
+
+static void pack_stacked(void *cells, int64_t stride, const mha_rows *rows) {
+    WITH_FLOAT_FORMAT(format_of(rows), pack_stacked_as, cells, stride, *rows);
+}
+#else
+static void pack_stacked(void *cells, int64_t stride, const mha_rows *rows) {
+    pack_rows(cells, stride, rows);
+}
+#endif
+
+/* Transposes the LANES rows from `first` on. Rows past the last one repeat it. */
+MHA_INLINE void pack_block(real *cells, int64_t stride, const mha_rows *rows, int64_t first,
+                           int64_t column, real scale, bool whole, int format) {
+    vec block[LANES];
+    UNROLLED
+    for (int i = 0; i < LANES; i++)
+        block[i] = load_cells(rows, mha_min(first + i, rows->count - 1), column, whole, format);
+    vec_transpose(block);
+    UNROLLED
+    for (int64_t i = 0; i < LANES; i++)
+        if (whole || column + i * CELL_ELEMENTS < rows->columns)
+            vec_store(cells + (column / CELL_ELEMENTS + i) * stride + first,
+                      PAIRED ? block[i] : block[i] * scale);
+}
+
+MHA_INLINE void pack_panel_as(real *cells, int64_t stride, const mha_rows rows, real scale,
+                              int format) {
+    for (int64_t first = 0; first < rows.count; first += LANES) {
+        int64_t column = 0;
+        for (; column + VECTOR_ELEMENTS <= rows.columns; column += VECTOR_ELEMENTS)
+            pack_block(cells, stride, &rows, first, column, scale, true, format);
+        if (column < rows.columns)
+            pack_block(cells, stride, &rows, first, column, scale, false, format);
+    }
+}
+
+/* `scale` is for unpaired cells only: it would round a bf16 a second time. */
+static void pack_panel(void *cells, int64_t stride, const mha_rows *rows, double scale) {
+    WITH_ANY_FORMAT(format_of(rows), pack_panel_as, cells, stride, *rows, (real)scale);
+}
+
+#if !PAIRED
+
+MHA_INLINE bool store_rows_as(const mha_rows rows, const real *reals, int64_t stride,
+                              const real *bias, int format) {
+    ivec flags = {0};
+    for (int64_t row = 0; row < rows.count; row++) {
+        const real scale = rows.scales ? (real)rows.scales[row] : 1;
+        for (int64_t column = 0; column < rows.columns; column += LANES) {
+            vec value = vec_load(reals + row * stride + column) * scale;
+            if (bias)
+                value += vec_load(bias + column);
+            flags = flag_non_finite(flags, value);
+            store_row(&rows, row, column, value, column + LANES <= rows.columns, format);
+        }
+    }
+    return !vec_any(flags);
+}
+
+static bool store_rows(const mha_rows *rows, const void *reals, int64_t stride, const void *bias) {
+    return WITH_FLOAT_FORMAT(format_of(rows), store_rows_as, *rows, reals, stride, bias);
+}
+
+MHA_INLINE ivec store_block(const mha_rows *rows, const real *reals, int64_t stride, int64_t first,
+                            int64_t column, vec scales, const real *bias, bool whole, int format) {
+    ivec flags = {0};
+    vec block[LANES];
+    UNROLLED
+    for (int64_t i = 0; i < LANES; i++) {
+        const int64_t present = whole ? column + i : mha_min(column + i, rows->columns - 1);
+        block[i] = vec_load(reals + present * stride + first) * scales;
+        flags = flag_non_finite(flags, block[i]);
+    }
+    vec_transpose(block);
+    UNROLLED
+    for (int i = 0; i < LANES; i++)
+        if (first + i < rows->count)
+            store_row(rows, first + i, column, bias ? block[i] + vec_load(bias + column) : block[i],
+                      whole, format);
+    return flags;
+}
+
+/* `rows.scales`, if given, fills whole vectors. */
+MHA_INLINE bool store_panel_as(const mha_rows rows, const real *reals, int64_t stride,
+                               const real *bias, int format) {
+    ivec flags = {0};
+    for (int64_t first = 0; first < rows.count; first += LANES) {
+        const vec scales = rows.scales ? vec_from_doubles(rows.scales + first) : vec_splat(1);
+        int64_t column = 0;
+        for (; column + LANES <= rows.columns; column += LANES)
+            flags |= store_block(&rows, reals, stride, first, column, scales, bias, true, format);
+        if (column < rows.columns)
+            flags |= store_block(&rows, reals, stride, first, column, scales, bias, false, format);
+    }
+    return !vec_any(flags);
+}
+
+static bool store_panel(const mha_rows *rows, const void *reals, int64_t stride, const void *bias) {
+    return WITH_FLOAT_FORMAT(format_of(rows), store_panel_as, *rows, reals, stride, bias);
+}
+
+/* Adds to rows of reals, in order, as rows and even columns may be one and the same. */
+static void add_rows(const mha_rows *rows, const void *reals, int64_t stride) {
+    const int64_t dense = rows->step == REAL_BYTES ? rows->columns & -LANES : 0;
+    for (int64_t row = 0; row < rows->count; row++) {
+        const real *from = (const real *)reals + row * stride;
+        char *to = rows->start[row];
+        for (int64_t column = 0; column < dense; column += LANES, to += VECTOR_BYTES)
+            vec_store(to, vec_load(to) + vec_load(from + column));
+        for (int64_t column = dense; column < rows->columns; column++, to += rows->step) {
+            const real sum = vec_broadcast(to)[0] + from[column];
+            memcpy(to, &sum, sizeof sum);
+        }
+    }
+}
+
+MHA_INLINE void dot_rows_as(double *dots, const mha_rows a, const mha_rows b, int format) {
+    for (int64_t row = 0; row < a.count; row++) {
+        vec sum = vec_zero();
+        for (int64_t column = 0; column < a.columns; column += LANES)
+            sum = vec_fma(load_row_checked(&a, row, column, format),
+                          load_row_checked(&b, row, column, format), sum);
+        dots[row] += vec_sum_lanes(sum);
+    }
+}
+
+/* dots[i] += a[i] . b[i] */
+static void dot_rows(double *dots, const mha_rows *a, const mha_rows *b) {
+    const int format = format_of(a) == format_of(b) ? format_of(a) : SCATTERED;
+    WITH_FLOAT_FORMAT(format, dot_rows_as, dots, *a, *b);
+}
+
+#endif
+#endif

@@ -1,0 +1,3 @@
+#include "cpu/kernels/simd/portable.h"
+
+#include "cpu/kernels/table.h"

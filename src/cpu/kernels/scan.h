@@ -1,0 +1,47 @@
+/* Finding runs in a row of a mask. The pattern repeats one element, and the row is whole
+ * elements, so a step of 8 bytes from either end stays in phase. */
+#ifndef MHA_KERNELS_SCAN_H
+#define MHA_KERNELS_SCAN_H
+
+#include "cpu/kernels/vector.h"
+
+typedef uint64_t words __attribute__((vector_size(VECTOR_BYTES)));
+
+MHA_INLINE bool vectors_match(const char *bytes, int count, uint64_t pattern) {
+    words differences = {0};
+    UNROLLED
+    for (int64_t i = 0; i < count; i++)
+        differences |= (words)vec_load(bytes + i * VECTOR_BYTES) ^ pattern;
+    return !vec_any((ivec)differences);
+}
+
+/* Counts from the start if `direction` is 1, and from the end if it is -1. */
+MHA_INLINE int64_t matching_run(const char *bytes, int64_t count, uint64_t pattern, int direction) {
+    const int64_t sizes[] = {INT64_C(4) * VECTOR_BYTES, VECTOR_BYTES, 8};
+    int64_t run = 0;
+    UNROLLED
+    for (int i = 0; i < 3; i++) {
+        for (; run + sizes[i] <= count; run += sizes[i]) {
+            const char *next = direction > 0 ? bytes + run : bytes + count - run - sizes[i];
+            if (sizes[i] == 8 ? memcmp(next, &pattern, 8) != 0
+                              : !vectors_match(next, (int)(sizes[i] / VECTOR_BYTES), pattern))
+                break;
+        }
+    }
+    for (; run < count; run++) {
+        const int64_t at = direction > 0 ? run : count - 1 - run;
+        if (bytes[at] != ((const char *)&pattern)[at & 7])
+            break;
+    }
+    return run;
+}
+
+static int64_t leading_run(const char *bytes, int64_t count, uint64_t pattern) {
+    return matching_run(bytes, count, pattern, 1);
+}
+
+static int64_t trailing_run(const char *bytes, int64_t count, uint64_t pattern) {
+    return matching_run(bytes, count, pattern, -1);
+}
+
+#endif

@@ -1,0 +1,50 @@
+/* Instantiates the templates for the vector header included before this one. The build names the
+ * table KERNELS, and its sibling with unpaired cells UNPAIRED_KERNELS. A paired table holds only
+ * the kernels that know about cells. */
+#ifndef MHA_KERNELS_TABLE_H
+#define MHA_KERNELS_TABLE_H
+
+#include "cpu/kernels/multiply.h"
+#include "cpu/kernels/pack.h"
+#if !PAIRED
+#include "cpu/kernels/few_rows.h"
+#include "cpu/kernels/gradient.h"
+#include "cpu/kernels/measure.h"
+#include "cpu/kernels/scan.h"
+#include "cpu/kernels/softmax.h"
+#endif
+
+extern const mha_kernels UNPAIRED_KERNELS;
+
+const mha_kernels KERNELS = {
+    .real = REAL_DTYPE,
+    .real_size = REAL_BYTES,
+    .paired = PAIRED,
+    .vector = LANES,
+    .panel = (int64_t)PANEL_VECTORS * LANES,
+    .unpaired = &UNPAIRED_KERNELS,
+    .pack_rows = pack_rows,
+    .pack_stacked = pack_stacked,
+    .pack_panel = pack_panel,
+    .multiply = multiply,
+    .peak_loop = peak_loop,
+#if !PAIRED
+    .store_rows = store_rows,
+    .store_panel = store_panel,
+    .add_rows = add_rows,
+    .dot_rows = dot_rows,
+    .few_dots = few_dots,
+    .few_sums = few_sums,
+    .apply_rules = apply_rules,
+    .softmax_step = softmax_step,
+    .drop = drop,
+    .softmax_gradient = softmax_gradient,
+    .multiply_elements = multiply_elements,
+    .normalize = normalize,
+    .strongest = strongest,
+    .leading_run = leading_run,
+    .trailing_run = trailing_run,
+#endif
+};
+
+#endif

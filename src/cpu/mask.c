@@ -1,0 +1,128 @@
+#include "cpu/mask.h"
+
+#include "base/memory.h"
+#include "base/status.h"
+#include "cpu/threads.h"
+
+#define BYTES_A_TASK (INT64_C(64) << 10)
+
+/* Elements are compared as bits, so one scan serves every dtype. */
+
+static uint64_t hidden_pattern(mha_dtype dtype) {
+    switch (dtype) {
+    case MHA_F64:
+        return UINT64_C(0xfff0000000000000);
+    case MHA_F32:
+        return UINT64_C(0xff800000ff800000);
+    case MHA_BF16:
+        return UINT64_C(0xff80ff80ff80ff80);
+    case MHA_F16:
+        return UINT64_C(0xfc00fc00fc00fc00);
+    default:
+        return 0;
+    }
+}
+
+/* Other spellings of "no effect", such as -0.0, only take the slower path. */
+static uint64_t neutral_pattern(mha_dtype dtype) {
+    return dtype == MHA_BOOL ? UINT64_C(0x0101010101010101) : 0;
+}
+
+MHA_INLINE int64_t strided_run(const char *element, int64_t step, int64_t count, uint64_t pattern,
+                               size_t size) {
+    int64_t run = 0;
+    while (run < count && memcmp(element + run * step, &pattern, size) == 0)
+        run++;
+    return run;
+}
+
+/* How many keys at the start of `keys`, or at their end, hold the pattern. */
+static int64_t run_length(const mha_view *mask, const mha_kernels *kernels, const char *row,
+                          mha_range keys, uint64_t pattern, bool from_end) {
+    const int64_t size = mha_element_size(mask->dtype);
+    const int64_t count = keys.end - keys.begin;
+    if (count <= 0)
+        return 0;
+    if (mask->column == size)
+        return (from_end ? kernels->trailing_run : kernels->leading_run)(row + keys.begin * size,
+                                                                         count * size, pattern) >>
+               __builtin_ctzll((uint64_t)size);
+    const char *first = row + (from_end ? keys.end - 1 : keys.begin) * mask->column;
+    const int64_t step = from_end ? -mask->column : mask->column;
+    const int64_t distinct = step ? count : 1;
+    const int64_t run = size == 1   ? strided_run(first, step, distinct, pattern, 1)
+                        : size == 2 ? strided_run(first, step, distinct, pattern, 2)
+                        : size == 4 ? strided_run(first, step, distinct, pattern, 4)
+                                    : strided_run(first, step, distinct, pattern, 8);
+    return step ? run : run * count;
+}
+
+mha_range mha_trim_hidden(const mha_view *mask, const mha_kernels *kernels, const char *row,
+                          mha_range keys) {
+    const uint64_t hidden = hidden_pattern(mask->dtype);
+    keys.begin += run_length(mask, kernels, row, keys, hidden, false);
+    keys.end -= run_length(mask, kernels, row, keys, hidden, true);
+    return keys;
+}
+
+/* Reads a row that is a range once, forwards, and leaves most others after a few elements. */
+static mha_mask_row summarize(const mha_view *mask, const mha_kernels *kernels, const char *row,
+                              int64_t keys) {
+    const uint64_t hidden = hidden_pattern(mask->dtype);
+    mha_range rest = {0, keys};
+    const int64_t begin = run_length(mask, kernels, row, rest, hidden, false);
+    rest.begin = begin;
+    rest.begin += run_length(mask, kernels, row, rest, neutral_pattern(mask->dtype), false);
+    if (rest.begin + run_length(mask, kernels, row, rest, hidden, false) == keys)
+        return (mha_mask_row){(int32_t)begin, (int32_t)rest.begin, true};
+    const int64_t end = keys - run_length(mask, kernels, row, rest, hidden, true);
+    return (mha_mask_row){(int32_t)begin, (int32_t)end, false};
+}
+
+typedef struct scan {
+    const mha_problem *problem;
+    const mha_kernels *kernels;
+    mha_mask_row *rows;
+    int64_t heads, queries, count, rows_a_task;
+} scan;
+
+static void scan_rows(void *argument, int64_t task, int worker) {
+    const scan *job = argument;
+    const mha_problem *p = job->problem;
+    const int64_t first = task * job->rows_a_task;
+    (void)worker;
+    for (int64_t i = first; i < mha_min(first + job->rows_a_task, job->count); i++) {
+        const int64_t matrix = i / job->queries;
+        const char *row = mha_view_entry(&p->mask, &p->batch, matrix / job->heads) +
+                          matrix % job->heads * p->mask.head + i % job->queries * p->mask.row;
+        job->rows[i] = summarize(&p->mask, job->kernels, row, p->keys);
+    }
+}
+
+mha_status mha_index_mask(mha_mask_index *index, const mha_problem *problem,
+                          const mha_kernels *kernels) {
+    const mha_view *mask = &problem->mask;
+    *index = (mha_mask_index){0};
+    if (!mask->given)
+        return MHA_OK;
+    bool by_sequence = false;
+    for (int axis = 0; axis < problem->batch.rank; axis++)
+        by_sequence |= mask->batch[axis] != 0;
+
+    scan job = {.problem = problem,
+                .kernels = kernels,
+                .heads = mask->head ? problem->heads : 1,
+                .queries = mask->row ? problem->queries : 1};
+    job.count = mha_size_product(by_sequence ? problem->batch.count : 1, job.heads * job.queries);
+    char *memory = NULL;
+    MHA_TRY(mha_scratch(MHA_SCRATCH_MASK, mha_size_product(job.count, sizeof *job.rows), &memory));
+    job.rows = (mha_mask_row *)memory;
+    *index = (mha_mask_index){job.rows, by_sequence ? job.heads * job.queries : 0,
+                              mask->head ? job.queries : 0, mask->row ? 1 : 0};
+
+    const int64_t row_bytes = problem->keys * mha_element_size(mask->dtype) + 256;
+    job.rows_a_task = mha_ceil_div(BYTES_A_TASK, row_bytes);
+    mha_parallel(mha_team_for(problem->threads, (double)job.count * (double)row_bytes),
+                 mha_ceil_div(job.count, job.rows_a_task), scan_rows, &job);
+    return MHA_OK;
+}

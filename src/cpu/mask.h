@@ -1,0 +1,36 @@
+/* Reduces each row of an array mask to a range of keys, once for all the heads that share it. A
+ * causal, padding, window or document mask says no more than that, so it costs what a flag does. */
+#ifndef MHA_CPU_MASK_H
+#define MHA_CPU_MASK_H
+
+#include "cpu/kernels.h"
+
+typedef struct mha_mask_row {
+    int32_t begin, end; /* from the first key that it shows to the last */
+    bool is_range;      /* it shows every key between them, and adds nothing */
+} mha_mask_row;
+
+typedef struct mha_mask_index {
+    mha_mask_row *rows;
+    int64_t sequence, head, query; /* strides in `rows`: 0 where the mask broadcasts */
+} mha_mask_index;
+
+mha_status mha_index_mask(mha_mask_index *index, const mha_problem *problem,
+                          const mha_kernels *kernels);
+
+MHA_INLINE const mha_mask_row *mha_mask_row_at(const mha_mask_index *index, const mha_sequence *s,
+                                               int64_t head, int64_t query) {
+    return index->rows + s->index * index->sequence + head * index->head +
+           (s->first_query + query) * index->query;
+}
+
+/* A row's range among the keys of its own sequence. */
+MHA_INLINE mha_range mha_mask_row_keys(const mha_mask_row *row, const mha_sequence *s) {
+    return (mha_range){row->begin - s->first_key, row->end - s->first_key};
+}
+
+/* Cuts the keys that this row of the mask hides from both ends of `keys`. */
+mha_range mha_trim_hidden(const mha_view *mask, const mha_kernels *kernels, const char *row,
+                          mha_range keys);
+
+#endif

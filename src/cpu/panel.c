@@ -1,0 +1,291 @@
+#include "cpu/panel.h"
+
+#include "attention/dropout.h"
+#include "base/memory.h"
+#include "base/status.h"
+
+mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem) {
+    pass->problem = problem;
+    MHA_TRY(mha_kernels_for(problem->dtype, &pass->products));
+    pass->kernels = pass->products->unpaired;
+    if (problem->k.dtype == MHA_I8)
+        pass->products = pass->kernels; /* bf16 would round the scaled rows again */
+    /* A tile's scores should leave room in L1 for the panel's queries and outputs. */
+    pass->tile_keys = pass->kernels->panel * pass->kernels->real_size > 64 ? 96 : 128;
+    pass->hides_pairs =
+        problem->mask.given || problem->left < MHA_UNLIMITED || problem->right < MHA_UNLIMITED;
+    return mha_index_mask(&pass->mask, problem, pass->kernels);
+}
+
+void mha_panel_init(mha_panel *panel, const mha_head *head, int64_t first, int64_t rows) {
+    const int32_t group = (int32_t)head->pass->problem->group;
+    const int32_t first_head = (int32_t)head->kv_head * group;
+    int32_t query = (int32_t)(group == 1 ? first : first / group);
+    int32_t member = (int32_t)(first - (int64_t)query * group);
+    panel->rows = rows;
+    for (int64_t row = 0; row < rows; row++) {
+        panel->head[row] = first_head + member;
+        panel->query[row] = query;
+        if (++member == group) {
+            member = 0;
+            query++;
+        }
+    }
+    mha_panel_describe(panel, head);
+}
+
+static void describe_ranges(mha_panel *panel, const mha_head *head) {
+    const mha_problem *p = head->pass->problem;
+    const mha_sequence s = head->sequence;
+    const mha_range all = {0, s.valid_keys};
+    mha_range seen = {0, 0};
+    mha_range clear = all;
+    bool reads_mask = false;
+    if (!head->pass->hides_pairs) {
+        seen = all;
+        for (int64_t lane = 0; lane < panel->lanes; lane++) {
+            panel->begin[lane] = 0;
+            panel->end[lane] = (int32_t)all.end;
+        }
+    }
+    for (int64_t lane = 0; head->pass->hides_pairs && lane < panel->lanes; lane++) {
+        mha_range keys = mha_visible_keys(p, &s, panel->query[lane]);
+        if (p->mask.given) {
+            const mha_mask_row *row =
+                mha_mask_row_at(&head->pass->mask, &s, panel->head[lane], panel->query[lane]);
+            keys = mha_range_overlap(keys, mha_mask_row_keys(row, &s));
+            reads_mask |= !row->is_range;
+        }
+        panel->begin[lane] = (int32_t)keys.begin;
+        panel->end[lane] = (int32_t)keys.end;
+        seen = mha_range_hull(seen, keys);
+        clear = mha_range_overlap(clear, keys);
+    }
+    panel->seen = mha_range_is_empty(seen) ? (mha_range){0, 0} : seen;
+    panel->clear = clear;
+    panel->reads_mask = reads_mask;
+}
+
+static void read_per_head(double *values, const mha_panel *panel, const mha_head *head,
+                          const mha_view *view) {
+    for (int64_t lane = 0; view->given && lane < panel->lanes; lane++)
+        values[lane] = mha_load_number(
+            mha_query_row(head->pass->problem, view, &head->sequence, panel->head[lane], 0),
+            view->dtype);
+}
+
+void mha_panel_describe(mha_panel *panel, const mha_head *head) {
+    const mha_problem *p = head->pass->problem;
+    const int64_t lanes = mha_whole_vectors(head->pass->kernels, panel->rows);
+    const int32_t q_offset = (int32_t)head->sequence.q_offset;
+    panel->lanes = lanes;
+    for (int64_t lane = panel->rows; lane < lanes; lane++) {
+        panel->head[lane] = panel->head[lane - 1];
+        panel->query[lane] = panel->query[lane - 1];
+    }
+    for (int64_t lane = 0; lane < lanes; lane++)
+        panel->position[lane] = panel->query[lane] + q_offset;
+    describe_ranges(panel, head);
+    read_per_head(panel->slope, panel, head, &p->alibi);
+    read_per_head(panel->gate, panel, head, &p->gates);
+    for (int64_t lane = 0; p->dropout > 0 && lane < lanes; lane++) {
+        const mha_dropout_row row = mha_dropout_row_at(p->seed, head->sequence.index,
+                                                       panel->head[lane], panel->query[lane]);
+        panel->dropout_start[lane] = row.start;
+        panel->dropout_salt[lane] = row.salt;
+    }
+}
+
+/* Skips the holes in a mask that is no range. With a dense bias, the first row settles it. */
+static mha_range keys_in_mask(const mha_panel *panel, const mha_head *head, mha_range keys) {
+    const mha_problem *p = head->pass->problem;
+    const mha_sequence *s = &head->sequence;
+    mha_range shown = {0, 0};
+    for (int64_t row = panel->rows; row-- > 0;) {
+        const char *start = mha_query_row(p, &p->mask, s, panel->head[row], panel->query[row]) +
+                            s->first_key * p->mask.column;
+        const mha_range own =
+            mha_range_overlap(keys, (mha_range){panel->begin[row], panel->end[row]});
+        shown = mha_range_hull(shown, mha_trim_hidden(&p->mask, head->pass->kernels, start, own));
+        if (shown.begin == keys.begin && shown.end == keys.end)
+            break;
+    }
+    return shown;
+}
+
+mha_range mha_panel_keys(const mha_panel *panel, const mha_head *head, mha_range tile) {
+    mha_range keys = mha_range_overlap(tile, panel->seen);
+    if (panel->reads_mask && !mha_range_is_empty(keys))
+        keys = keys_in_mask(panel, head, keys);
+    if (head->pass->products->paired && !mha_range_is_empty(keys))
+        keys = mha_range_overlap(tile, (mha_range){keys.begin & ~1, (keys.end + 1) & ~1});
+    return keys;
+}
+
+static mha_rows rows_from(char **start, const mha_panel *panel, const mha_head *head,
+                          const mha_view *view, int64_t first_column, int64_t columns) {
+    char *const origin = mha_query_row(head->pass->problem, view, &head->sequence, 0, 0) +
+                         first_column * view->column;
+    const int64_t head_stride = view->head;
+    const int64_t row_stride = view->row;
+    const int64_t rows = panel->rows;
+    for (int64_t row = 0; row < rows; row++)
+        start[row] = origin + panel->head[row] * head_stride + panel->query[row] * row_stride;
+    return (mha_rows){start, rows, columns, view->column, view->dtype, NULL, 0};
+}
+
+mha_rows mha_panel_rows(char **start, const mha_panel *panel, const mha_head *head,
+                        const mha_view *view, int64_t columns) {
+    return rows_from(start, panel, head, view, 0, columns);
+}
+
+mha_rows mha_panel_key_columns(char **start, const mha_panel *panel, const mha_head *head,
+                               const mha_view *view, mha_range keys) {
+    return rows_from(start, panel, head, view, head->sequence.first_key + keys.begin,
+                     keys.end - keys.begin);
+}
+
+static void fill_addresses(char **start, char *first, int64_t stride, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        start[i] = first + i * stride;
+}
+
+static void find_keys(char **start, const mha_head *head, const mha_view *view, mha_range keys) {
+    const mha_problem *p = head->pass->problem;
+    for (int64_t key = keys.begin; key < keys.end;) {
+        const int64_t page_end =
+            p->block_table.given ? (key / p->page_size + 1) * p->page_size : keys.end;
+        const int64_t count = mha_min(page_end, keys.end) - key;
+        fill_addresses(start + (key - keys.begin),
+                       mha_key_row(p, view, &head->sequence, head->kv_head, key), view->row, count);
+        key += count;
+    }
+}
+
+mha_rows mha_key_rows(mha_key_addresses *room, const mha_head *head, const mha_view *view,
+                      int64_t columns, mha_range keys, int64_t ahead) {
+    const mha_problem *p = head->pass->problem;
+    const int64_t count = keys.end - keys.begin;
+    const bool scaled = view->dtype == MHA_I8;
+    if (scaled) {
+        find_keys(room->start, head, view == &p->k ? &p->k_scales : &p->v_scales, keys);
+        for (int64_t i = 0; i < count; i++) {
+            float scale;
+            memcpy(&scale, room->start[i], sizeof scale);
+            room->scales[i] = scale;
+        }
+    }
+    find_keys(room->start, head, view, (mha_range){keys.begin, keys.end + ahead});
+    return (mha_rows){room->start,  count,       columns,
+                      view->column, view->dtype, scaled ? room->scales : NULL,
+                      ahead};
+}
+
+mha_rows mha_buffer_rows(char **start, const mha_kernels *kernels, const void *reals,
+                         int64_t stride, int64_t count, int64_t columns) {
+    fill_addresses(start, (char *)reals, stride * kernels->real_size, count);
+    return (mha_rows){start, count, columns, kernels->real_size, kernels->real, NULL, 0};
+}
+
+int64_t mha_key_buffer_bytes(const mha_pass *pass, int64_t columns) {
+    return pass->tile_keys * mha_padded_stride(pass->kernels, columns) * pass->kernels->real_size;
+}
+
+mha_operand mha_key_operand(const mha_head *head, const mha_view *view, const mha_rows *rows,
+                            bool across_rows, bool reused, void *buffer) {
+    const mha_kernels *products = head->pass->products;
+    const int64_t cell = products->real_size;
+    const bool holds_cells =
+        products->paired
+            ? !across_rows && rows->columns % 2 == 0 && view->dtype == MHA_BF16 && view->column == 2
+            : view->dtype == products->real && view->column == cell;
+    /* Rows that lie far apart fall into few sets of the CPU's cache. */
+    const bool scattered = view->row != rows->columns * view->column;
+    mha_operand operand = {rows->start[0], view->row, cell};
+    if (!holds_cells || head->pass->problem->block_table.given ||
+        (reused && (scattered || across_rows))) {
+        const int64_t stride = mha_padded_stride(
+            products, across_rows ? rows->columns : mha_cells(products, rows->columns));
+        (across_rows ? products->pack_stacked : products->pack_rows)(buffer, stride, rows);
+        operand = (mha_operand){buffer, stride * cell, cell};
+    }
+    return across_rows ? (mha_operand){operand.cells, cell, operand.row} : operand;
+}
+
+/* The scale goes into the queries, or, as that would round bf16 pairs again, into the scores. */
+void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head) {
+    const mha_problem *p = head->pass->problem;
+    char *start[MHA_MAX_LANES];
+    const mha_rows rows = mha_panel_rows(start, panel, head, &p->q, p->dim);
+    head->pass->products->pack_panel(cells, panel->lanes, &rows, p->scale);
+}
+
+void mha_score_panel(const mha_tile *tile, const mha_head *head, mha_operand keys,
+                     const void *queries, mha_prefetch prefetch) {
+    const mha_problem *p = head->pass->problem;
+    const mha_kernels *products = head->pass->products;
+    char *start[MHA_MAX_LANES];
+    if (tile->panel->reads_mask) {
+        const mha_rows mask = mha_panel_key_columns(start, tile->panel, head, &p->mask, tile->keys);
+        prefetch = mha_prefetch_rows(&mask, 0, mask.count);
+    }
+    products->multiply(&(mha_product){.c = tile->scores,
+                                      .c_stride = tile->stride,
+                                      .a = keys,
+                                      .b = queries,
+                                      .b_stride = tile->panel->lanes,
+                                      .rows = tile->keys.end - tile->keys.begin,
+                                      .lanes = tile->panel->lanes,
+                                      .depth = mha_cells(products, p->dim),
+                                      .update = products->paired ? MHA_SCALE : MHA_SET,
+                                      .scale = p->scale,
+                                      .prefetch = prefetch});
+}
+
+void mha_pack_few_queries(void *reals, const mha_panel *panel, const mha_head *head) {
+    const mha_problem *p = head->pass->problem;
+    const mha_kernels *kernels = head->pass->kernels;
+    const int64_t stride = mha_whole_vectors(kernels, p->dim);
+    char *start[MHA_FEW_ROWS];
+    double scales[MHA_FEW_ROWS];
+    mha_rows rows = mha_panel_rows(start, panel, head, &p->q, p->dim);
+    kernels->pack_rows(reals, stride, &rows);
+    rows = mha_buffer_rows(start, kernels, reals, stride, panel->rows, stride);
+    for (int64_t row = 0; row < panel->rows; row++)
+        scales[row] = p->scale;
+    rows.scales = scales;
+    kernels->store_rows(&rows, reals, stride, NULL);
+}
+
+void mha_score_few(const mha_tile *tile, const mha_head *head, const mha_rows *keys,
+                   const void *queries) {
+    const mha_kernels *kernels = head->pass->kernels;
+    kernels->few_dots(tile->scores, tile->stride, queries,
+                      mha_whole_vectors(kernels, keys->columns), tile->panel->rows, keys);
+}
+
+void mha_apply_rules(const mha_tile *tile, const mha_head *head, void *room, void *slopes) {
+    const mha_problem *p = head->pass->problem;
+    const mha_kernels *kernels = head->pass->kernels;
+    if (tile->panel->reads_mask) {
+        char *start[MHA_MAX_LANES];
+        const mha_rows mask = mha_panel_key_columns(start, tile->panel, head, &p->mask, tile->keys);
+        if (tile->by_row)
+            kernels->pack_rows(room, tile->stride, &mask);
+        else
+            kernels->pack_panel(room, tile->stride, &mask, 1);
+    }
+    kernels->apply_rules(tile, p, tile->panel->reads_mask ? room : NULL, slopes);
+}
+
+const void *mha_stack_tile(const mha_pass *pass, const mha_tile *tile, const void *reals,
+                           void *room) {
+    if (!pass->products->paired)
+        return reals;
+    char *start[MHA_MAX_TILE_KEYS];
+    const int64_t keys = tile->keys.end - tile->keys.begin;
+    const mha_rows rows =
+        mha_buffer_rows(start, pass->kernels, reals, tile->stride, keys, tile->panel->lanes);
+    pass->products->pack_stacked(room, tile->stride, &rows);
+    return room;
+}

@@ -1,0 +1,106 @@
+/* The steps that forward, backward and inspection share: describing a panel of query rows, finding
+ * the rows of a tile of keys, and scoring the one against the other.
+ *
+ * The rows of a KV head are numbered query * group + (head within the group), so the heads that
+ * share keys lie side by side in a panel, and read those keys together. */
+#ifndef MHA_CPU_PANEL_H
+#define MHA_CPU_PANEL_H
+
+#include "cpu/mask.h"
+
+/* What every task of a call reads. */
+typedef struct mha_pass {
+    const mha_problem *problem;
+    const mha_kernels *kernels;
+    const mha_kernels *products; /* for packing and multiplying: the same, or paired */
+    mha_mask_index mask;
+    int64_t tile_keys;
+    bool hides_pairs; /* a tile may hold hidden pairs, behind which NaN may lie */
+} mha_pass;
+
+mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem);
+
+/* One KV head of one sequence. */
+typedef struct mha_head {
+    const mha_pass *pass;
+    mha_sequence sequence;
+    int64_t kv_head;
+} mha_head;
+
+MHA_INLINE int64_t mha_head_rows(const mha_head *head) {
+    return head->sequence.queries * head->pass->problem->group;
+}
+
+/* Describes the `rows` rows from `first` on. */
+void mha_panel_init(mha_panel *panel, const mha_head *head, int64_t first, int64_t rows);
+
+/* The same, once the caller has set `rows` and their entries in `head` and `query`. */
+void mha_panel_describe(mha_panel *panel, const mha_head *head);
+
+/* The keys of `tile` that are worth scoring: maybe none. Pairs of keys stay whole. */
+mha_range mha_panel_keys(const mha_panel *panel, const mha_head *head, mha_range tile);
+
+/* `columns` of the panel's rows in a view like q, or in one like the mask, from `first_key` on. */
+mha_rows mha_panel_rows(char **start, const mha_panel *panel, const mha_head *head,
+                        const mha_view *view, int64_t columns);
+mha_rows mha_panel_key_columns(char **start, const mha_panel *panel, const mha_head *head,
+                               const mha_view *view, mha_range keys);
+
+/* Room for the addresses of a tile's rows, and of as many after it. */
+typedef struct mha_key_addresses {
+    char *start[2 * MHA_MAX_TILE_KEYS];
+    double scales[MHA_MAX_TILE_KEYS];
+} mha_key_addresses;
+
+/* The rows of `keys` in k, v or a view like them, and of `ahead` keys more. */
+mha_rows mha_key_rows(mha_key_addresses *room, const mha_head *head, const mha_view *view,
+                      int64_t columns, mha_range keys, int64_t ahead);
+
+/* Rows of a buffer of reals. */
+mha_rows mha_buffer_rows(char **start, const mha_kernels *kernels, const void *reals,
+                         int64_t stride, int64_t count, int64_t columns);
+
+/* Keys or values as the broadcast operand, summed along each row or else across the rows. They
+ * are read in place if the dtype allows, unless `reused` often enough to repay a tidy copy. */
+mha_operand mha_key_operand(const mha_head *head, const mha_view *view, const mha_rows *rows,
+                            bool across_rows, bool reused, void *buffer);
+
+/* The same operand, from `keys` keys further on. */
+MHA_INLINE mha_operand mha_skip_keys(const mha_pass *pass, mha_operand operand, bool across_rows,
+                                     int64_t keys) {
+    operand.cells +=
+        across_rows ? mha_cells(pass->products, keys) * operand.step : keys * operand.row;
+    return operand;
+}
+
+/* Bytes of the buffer that mha_key_operand() may need. */
+int64_t mha_key_buffer_bytes(const mha_pass *pass, int64_t columns);
+
+/* Transposes the panel's queries into cells, for mha_score_panel(). */
+void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head);
+
+/* Scaled dot products of a panel's queries with the keys of a [key][lane] tile. Meanwhile it
+ * fetches the tile's part of the mask, if that will be read, or else `prefetch`. */
+void mha_score_panel(const mha_tile *tile, const mha_head *head, mha_operand keys,
+                     const void *queries, mha_prefetch prefetch);
+
+/* The same two steps for few rows and a [row][key] tile. `queries` are padded rows of reals. */
+void mha_pack_few_queries(void *reals, const mha_panel *panel, const mha_head *head);
+void mha_score_few(const mha_tile *tile, const mha_head *head, const mha_rows *keys,
+                   const void *queries);
+
+/* Turns dot products into scores. `room` is as large as the tile; `slopes` is for backward. */
+void mha_apply_rules(const mha_tile *tile, const mha_head *head, void *room, void *slopes);
+
+/* A [key][lane] tile as the vector operand of a product that sums over keys; `room` holds it if
+ * it has to be paired. */
+const void *mha_stack_tile(const mha_pass *pass, const mha_tile *tile, const void *reals,
+                           void *room);
+
+MHA_INLINE mha_prefetch mha_prefetch_rows(const mha_rows *rows, int64_t first, int64_t count) {
+    const int64_t size = mha_element_size(rows->dtype);
+    return (mha_prefetch){rows->start + first, rows->step == size ? count : 0,
+                          rows->columns * size};
+}
+
+#endif

@@ -1,0 +1,299 @@
+#include "cpu/sweep.h"
+
+#include "attention/dropout.h"
+#include "base/memory.h"
+
+/* How far few rows fetch ahead, across the end of a tile. */
+#define STREAM_AHEAD 32
+
+mha_sweep_layout mha_sweep_layout_for(const mha_pass *pass, int64_t panels) {
+    const mha_problem *p = pass->problem;
+    const mha_kernels *kernels = pass->kernels;
+    const int64_t row_bytes = mha_max(kernels->panel, MHA_FEW_ROWS) * kernels->real_size;
+    const int64_t tile_bytes =
+        mha_max(pass->tile_keys * kernels->panel, (int64_t)MHA_FEW_ROWS * MHA_MAX_TILE_KEYS) *
+        kernels->real_size;
+    mha_sweep_layout at = {0};
+    at.queries = mha_reserve(&at.panel_bytes, mha_whole_vectors(kernels, p->dim), row_bytes);
+    at.outputs = mha_reserve(&at.panel_bytes, mha_whole_vectors(kernels, p->value_dim), row_bytes);
+    at.top = mha_reserve(&at.panel_bytes, 1, row_bytes);
+    at.sum = mha_reserve(&at.panel_bytes, 1, row_bytes);
+    at.rescale = mha_reserve(&at.panel_bytes, 1, row_bytes);
+    at.scores = mha_reserve(&at.bytes, 1, tile_bytes);
+    at.per_panel = mha_reserve(&at.bytes, panels, at.panel_bytes);
+    at.panels = mha_reserve(&at.bytes, panels, sizeof(mha_panel));
+    at.spare = mha_reserve(&at.bytes, 1, tile_bytes);
+    at.keys = mha_reserve(&at.bytes, 1, mha_key_buffer_bytes(pass, p->dim));
+    at.values = mha_reserve(&at.bytes, 1, mha_key_buffer_bytes(pass, p->value_dim));
+    return at;
+}
+
+void mha_sweep_rows(mha_sweep *sweep, int64_t first, int64_t count) {
+    const int64_t width = sweep->by_row ? MHA_FEW_ROWS : sweep->head.pass->kernels->panel;
+    sweep->panel_count = 0;
+    for (int64_t row = 0; row < count; row += width)
+        mha_panel_init(mha_sweep_panel(sweep, sweep->panel_count++), &sweep->head, first + row,
+                       mha_min(width, count - row));
+}
+
+static mha_softmax_state state_of(const mha_sweep *sweep, int64_t index) {
+    const mha_sweep_layout *at = sweep->layout;
+    return (mha_softmax_state){mha_sweep_part(sweep, index, at->top),
+                               mha_sweep_part(sweep, index, at->sum),
+                               mha_sweep_part(sweep, index, at->rescale)};
+}
+
+static void reset_softmax(const mha_sweep *sweep, int64_t index) {
+    const mha_kernels kernels = {.real = sweep->head.pass->kernels->real};
+    const mha_softmax_state state = state_of(sweep, index);
+    const int64_t lanes = mha_sweep_panel(sweep, index)->lanes;
+    for (int64_t lane = 0; lane < lanes; lane++) {
+        mha_set_real(&kernels, state.top, lane, -INFINITY);
+        mha_set_real(&kernels, state.sum, lane, 0);
+    }
+}
+
+static void clear_outputs(const mha_sweep *sweep, int64_t index) {
+    const mha_pass *pass = sweep->head.pass;
+    const mha_panel *panel = mha_sweep_panel(sweep, index);
+    const int64_t count = (sweep->by_row ? panel->rows : panel->lanes) *
+                          mha_whole_vectors(pass->kernels, pass->problem->value_dim);
+    memset(mha_sweep_part(sweep, index, sweep->layout->outputs), 0,
+           (size_t)(count * pass->kernels->real_size));
+}
+
+/* From dot products to the weights of this tile, up to a factor for each row. */
+static void weigh_tile(const mha_sweep *sweep, int64_t index, const mha_tile *tile) {
+    const mha_pass *pass = sweep->head.pass;
+    const mha_softmax_state state = state_of(sweep, index);
+    mha_apply_rules(tile, &sweep->head, sweep->memory + sweep->layout->spare, NULL);
+    if (sweep->kept) {
+        const int64_t key_bytes = tile->stride * pass->kernels->real_size;
+        memcpy(sweep->kept + index * sweep->kept_bytes + tile->keys.begin * key_bytes, tile->scores,
+               (size_t)((tile->keys.end - tile->keys.begin) * key_bytes));
+    }
+    pass->kernels->softmax_step(tile, &state);
+    if (pass->problem->dropout > 0)
+        pass->kernels->drop(tile, pass->problem->dropout, 1);
+}
+
+/* The tile of `size` keys on the sweep's grid that starts at or before `key`, within `seen`. */
+static mha_range tile_at(const mha_sweep *sweep, int64_t key, int64_t size, mha_range seen) {
+    const int64_t offset = key - sweep->keys.begin;
+    const int64_t begin = offset < size ? sweep->keys.begin : key - offset % size;
+    return mha_range_overlap((mha_range){begin, begin + size}, seen);
+}
+
+static void sweep_few_rows(const mha_sweep *sweep) {
+    const mha_head *head = &sweep->head;
+    const mha_problem *p = head->pass->problem;
+    const mha_kernels *kernels = head->pass->kernels;
+    const mha_panel *panel = mha_sweep_panel(sweep, 0);
+    const mha_range seen = mha_range_overlap(sweep->keys, panel->seen);
+    const int64_t stride = mha_whole_vectors(kernels, p->value_dim);
+    char *queries = mha_sweep_part(sweep, 0, sweep->layout->queries);
+    char *outputs = mha_sweep_part(sweep, 0, sweep->layout->outputs);
+    mha_pack_few_queries(queries, panel, head);
+    reset_softmax(sweep, 0);
+    clear_outputs(sweep, 0);
+
+    for (int64_t key = seen.begin; key < seen.end;) {
+        const mha_range span = tile_at(sweep, key, MHA_MAX_TILE_KEYS, seen);
+        key = span.end;
+        const mha_tile tile = {panel,
+                               sweep->memory + sweep->layout->scores,
+                               MHA_MAX_TILE_KEYS,
+                               mha_panel_keys(panel, head, span),
+                               true,
+                               sweep->careful};
+        if (mha_range_is_empty(tile.keys))
+            continue;
+        const int64_t ahead = mha_min(panel->seen.end - tile.keys.end, STREAM_AHEAD);
+        mha_key_addresses room;
+        const mha_rows keys =
+            mha_key_rows(&room, head, &p->k, p->dim, tile.keys, mha_max(ahead, 0));
+        mha_score_few(&tile, head, &keys, queries);
+        weigh_tile(sweep, 0, &tile);
+        if (!sweep->with_values)
+            continue;
+
+        double rescale[MHA_FEW_ROWS];
+        for (int64_t row = 0; row < panel->rows; row++)
+            rescale[row] = mha_get_real(kernels, state_of(sweep, 0).rescale, row);
+        mha_rows earlier =
+            mha_buffer_rows(room.start, kernels, outputs, stride, panel->rows, stride);
+        earlier.scales = rescale;
+        kernels->store_rows(&earlier, outputs, stride, NULL);
+        const mha_rows values =
+            mha_key_rows(&room, head, &p->v, p->value_dim, tile.keys, mha_max(ahead, 0));
+        kernels->few_sums(outputs, stride, tile.scores, tile.stride, panel->rows, &values,
+                          sweep->careful);
+    }
+}
+
+/* A tile's keys and values. They are made ready by the first panel that sees any of them. */
+typedef struct key_tile {
+    mha_range span;
+    int64_t ahead; /* keys in the next tile */
+    bool ready;
+    mha_operand keys, values;
+} key_tile;
+
+static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_range keys,
+                   bool is_first) {
+    const mha_head *head = &sweep->head;
+    const mha_pass *pass = head->pass;
+    const mha_problem *p = pass->problem;
+    const mha_sweep_layout *at = sweep->layout;
+    const mha_panel *panel = mha_sweep_panel(sweep, index);
+    const mha_tile tile = {panel,         sweep->memory + at->scores, panel->lanes, keys, false,
+                           sweep->careful};
+    const int64_t skipped = keys.begin - shared->span.begin;
+    const bool reused = sweep->panel_count * pass->kernels->panel >= 64;
+
+    /* While the first panel computes, the values arrive from memory, and then the next keys. */
+    mha_key_addresses key_room;
+    mha_key_addresses value_room;
+    mha_rows value_rows = {0};
+    mha_prefetch values_ahead = {0};
+    mha_prefetch keys_ahead = {0};
+    if (!shared->ready) {
+        const mha_rows rows =
+            mha_key_rows(&key_room, head, &p->k, p->dim, shared->span, shared->ahead);
+        shared->keys = mha_key_operand(head, &p->k, &rows, false, reused, sweep->memory + at->keys);
+        keys_ahead = mha_prefetch_rows(&rows, rows.count, rows.ahead);
+        if (sweep->with_values) {
+            value_rows = mha_key_rows(&value_room, head, &p->v, p->value_dim, shared->span, 0);
+            values_ahead = mha_prefetch_rows(&value_rows, 0, value_rows.count);
+        }
+        shared->ready = true;
+    }
+
+    mha_score_panel(&tile, head, mha_skip_keys(pass, shared->keys, false, skipped),
+                    mha_sweep_part(sweep, index, at->queries), values_ahead);
+    weigh_tile(sweep, index, &tile);
+    if (!sweep->with_values)
+        return;
+    if (value_rows.count)
+        shared->values =
+            mha_key_operand(head, &p->v, &value_rows, true, reused, sweep->memory + at->values);
+    pass->products->multiply(
+        &(mha_product){.c = mha_sweep_part(sweep, index, at->outputs),
+                       .c_stride = panel->lanes,
+                       .a = mha_skip_keys(pass, shared->values, true, skipped),
+                       .b = mha_stack_tile(pass, &tile, tile.scores, sweep->memory + at->spare),
+                       .b_stride = tile.stride,
+                       .rows = p->value_dim,
+                       .lanes = panel->lanes,
+                       .depth = mha_cells(pass->products, keys.end - keys.begin),
+                       .update = is_first ? MHA_SET : MHA_RESCALE,
+                       .rescale = state_of(sweep, index).rescale,
+                       .guard = sweep->careful ? MHA_GUARD_B : MHA_UNGUARDED,
+                       .prefetch = keys_ahead});
+}
+
+static void sweep_panels(const mha_sweep *sweep) {
+    const mha_pass *pass = sweep->head.pass;
+    mha_range seen = {0, 0};
+    for (int64_t index = 0; index < sweep->panel_count; index++) {
+        const mha_panel *panel = mha_sweep_panel(sweep, index);
+        seen = mha_range_hull(seen, panel->seen);
+        mha_pack_queries(mha_sweep_part(sweep, index, sweep->layout->queries), panel, &sweep->head);
+        reset_softmax(sweep, index);
+    }
+    if (pass->products->paired)
+        seen.begin &= ~1;
+    seen = mha_range_overlap(seen, sweep->keys);
+
+    uint64_t started = 0; /* a bit for each panel */
+    for (int64_t key = seen.begin; key < seen.end;) {
+        key_tile shared = {.span = tile_at(sweep, key, pass->tile_keys, seen)};
+        key = shared.span.end;
+        shared.ahead = mha_min(seen.end - key, pass->tile_keys);
+        for (int64_t index = 0; index < sweep->panel_count; index++) {
+            const mha_range keys =
+                mha_panel_keys(mha_sweep_panel(sweep, index), &sweep->head, shared.span);
+            if (mha_range_is_empty(keys))
+                continue;
+            attend(sweep, index, &shared, keys, !(started >> index & 1));
+            started |= UINT64_C(1) << index;
+        }
+    }
+    for (int64_t index = 0; index < sweep->panel_count; index++)
+        if (!(started >> index & 1))
+            clear_outputs(sweep, index);
+}
+
+void mha_sweep_run(mha_sweep *sweep, mha_sweep_result *take, void *context) {
+    for (sweep->careful = false;; sweep->careful = true) {
+        if (sweep->by_row)
+            sweep_few_rows(sweep);
+        else
+            sweep_panels(sweep);
+        bool finite = true;
+        for (int64_t index = 0; index < sweep->panel_count; index++)
+            finite &= take(sweep, index, context);
+        if (finite || sweep->careful || !sweep->head.pass->hides_pairs)
+            return;
+    }
+}
+
+bool mha_sweep_store(const mha_sweep *sweep, int64_t index, const mha_rows *rows) {
+    const mha_kernels *kernels = sweep->head.pass->kernels;
+    const char *outputs = mha_sweep_part(sweep, index, sweep->layout->outputs);
+    if (sweep->by_row)
+        return kernels->store_rows(rows, outputs, mha_whole_vectors(kernels, rows->columns), NULL);
+    return kernels->store_panel(rows, outputs, mha_sweep_panel(sweep, index)->lanes, NULL);
+}
+
+mha_softmax mha_with_sink(const mha_head *head, int64_t query_head, mha_softmax softmax) {
+    const mha_problem *p = head->pass->problem;
+    if (!p->sinks.given)
+        return softmax;
+    const char *logit = mha_query_row(p, &p->sinks, &head->sequence, query_head, 0);
+    return mha_softmax_merge(softmax, (mha_softmax){mha_load_number(logit, p->sinks.dtype), 1});
+}
+
+void mha_finish_rows(double *factors, const mha_panel *panel, const mha_head *head,
+                     const mha_softmax *softmaxes) {
+    const mha_problem *p = head->pass->problem;
+    const double gain = p->dropout > 0 ? mha_dropout_gain(p->dropout) : 1;
+    const bool plain = !p->sinks.given && !p->gates.given && !p->lse.given && !p->normalizer.given;
+    for (int64_t row = 0; plain && row < panel->rows; row++)
+        factors[row] = gain * mha_softmax_inverse(softmaxes[row].sum);
+    for (int64_t row = 0; !plain && row < panel->rows; row++) {
+        const int64_t query_head = panel->head[row];
+        const int64_t query = panel->query[row];
+        const mha_softmax whole = mha_with_sink(head, query_head, softmaxes[row]);
+        factors[row] = gain * mha_softmax_inverse(whole.sum);
+        if (p->sinks.given)
+            factors[row] *= mha_softmax_rescale(softmaxes[row].top, whole.top);
+        if (p->gates.given)
+            factors[row] *= panel->gate[row];
+        if (p->lse.given)
+            mha_store_number(mha_query_row(p, &p->lse, &head->sequence, query_head, query),
+                             p->lse.dtype, whole.top + log(whole.sum));
+        if (p->normalizer.given)
+            mha_store_softmax(mha_query_row(p, &p->normalizer, &head->sequence, query_head, query),
+                              p->normalizer.column, p->normalizer.dtype, whole);
+    }
+    for (int64_t lane = panel->rows; lane < panel->lanes; lane++)
+        factors[lane] = 0;
+}
+
+bool mha_sweep_finish(const mha_sweep *sweep, int64_t index, void *context) {
+    const mha_problem *p = sweep->head.pass->problem;
+    const mha_panel *panel = mha_sweep_panel(sweep, index);
+    mha_softmax softmaxes[MHA_MAX_LANES];
+    double factors[MHA_MAX_LANES];
+    char *start[MHA_MAX_LANES];
+    (void)context;
+    for (int64_t row = 0; row < panel->rows; row++)
+        softmaxes[row] = mha_sweep_softmax(sweep, index, row);
+    mha_finish_rows(factors, panel, &sweep->head, softmaxes);
+    if (!sweep->with_values)
+        return true;
+    mha_rows out = mha_panel_rows(start, panel, &sweep->head, &p->out, p->value_dim);
+    out.scales = factors;
+    return mha_sweep_store(sweep, index, &out);
+}

@@ -1,0 +1,120 @@
+#include "cpu/threads.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "base/inline.h"
+#include "base/status.h"
+#include "cpu/float_state.h"
+
+/* Multiply-adds that repay waking one more worker: about two microseconds. */
+#define WORK_FOR_A_WORKER 100e3
+
+static atomic_int chosen_threads;
+static mha_parallel_for *host_loop;
+static void *host_context;
+
+mha_status mha_set_num_threads(int threads) {
+    MHA_REQUIRE(threads >= 0 && threads <= MHA_MAX_THREADS,
+                "threads is %d, but must be from 0 (the default) to %d", threads, MHA_MAX_THREADS);
+    atomic_store(&chosen_threads, threads);
+    return MHA_OK;
+}
+
+int mha_get_num_threads(void) {
+    int threads = atomic_load_explicit(&chosen_threads, memory_order_relaxed);
+    if (threads > 0)
+        return threads;
+    /* A negative value is the default, once counted. */
+    if (threads == 0) {
+        const int cores = mha_count_cores();
+        atomic_compare_exchange_strong(&chosen_threads, &threads, -cores);
+        return cores;
+    }
+    return -threads;
+}
+
+void mha_set_parallel_for(mha_parallel_for *function, void *context) {
+    host_loop = function;
+    host_context = context;
+}
+
+mha_team mha_team_for(int threads, double work) {
+    if (threads == 0)
+        threads = mha_get_num_threads();
+#ifndef _OPENMP
+    if (!host_loop)
+        threads = 1;
+#endif
+    const double worthwhile = work / WORK_FOR_A_WORKER;
+    return (mha_team){threads, worthwhile >= threads ? threads : (int)mha_max((int)worthwhile, 1)};
+}
+
+mha_team mha_team_limit(mha_team team, int64_t tasks) {
+    return (mha_team){team.threads, (int)mha_clamp(tasks, 1, team.workers)};
+}
+
+typedef struct loop {
+    mha_task_body *body;
+    void *argument;
+    int64_t tasks, workers;
+    _Alignas(64) _Atomic int64_t next;
+} loop;
+
+/* Takes runs of tasks that shrink towards the end: neighbours share their keys in one core's
+ * cache, tiny tasks share one atomic operation, and the workers still finish together. */
+static void take_tasks(loop *shared, int worker) {
+    const mha_float_state saved = mha_float_enter(true);
+    const int64_t tasks = shared->tasks;
+    const int64_t shares = shared->workers > 1 ? shared->workers * 3 : 1;
+    int64_t first = atomic_load_explicit(&shared->next, memory_order_relaxed);
+    while (first < tasks) {
+        const int64_t end = first + mha_ceil_div(tasks - first, shares);
+        if (!atomic_compare_exchange_weak_explicit(&shared->next, &first, end, memory_order_relaxed,
+                                                   memory_order_relaxed))
+            continue;
+        for (; first < end; first++)
+            shared->body(shared->argument, first, worker);
+    }
+    mha_float_leave(saved);
+}
+
+static void run_for_host(void *argument, int64_t task, int worker) {
+    const loop *shared = argument;
+    const mha_float_state saved = mha_float_enter(true);
+    shared->body(shared->argument, task, worker);
+    mha_float_leave(saved);
+}
+
+void mha_parallel(mha_team team, int64_t tasks, mha_task_body *body, void *argument) {
+    team = mha_team_limit(team, tasks);
+    loop shared = {body, argument, tasks, team.workers, 0};
+    if (team.workers > 1 && host_loop) {
+        host_loop(host_context, tasks, team.workers, run_for_host, &shared);
+        return;
+    }
+#ifdef _OPENMP
+    if (team.workers > 1) {
+#pragma omp parallel num_threads(team.threads)
+        if (omp_get_thread_num() < team.workers)
+            take_tasks(&shared, omp_get_thread_num());
+        return;
+    }
+#endif
+    take_tasks(&shared, 0);
+}
+
+#if defined(_OPENMP) && !defined(__clang__)
+/* In a forked child, libgomp would wait for threads that are gone. It starts new ones if the
+ * parent let the old ones go. The pool may be PyTorch's, so this cannot wait for our first call. */
+static void release_pool(void) {
+    omp_pause_resource_all(omp_pause_soft);
+}
+
+__attribute__((constructor)) static void prepare_for_forks(void) {
+    pthread_atfork(release_pool, NULL, NULL);
+}
+#endif

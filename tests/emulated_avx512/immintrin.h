@@ -1,0 +1,83 @@
+/* Stands in for <immintrin.h> under MHA_EMULATE_AVX512, so that the AVX-512 kernels can be tested
+ * on a CPU without it. SIMDe gives most instructions; those that its 0.7.4 lacks are here. */
+#ifndef MHA_EMULATED_IMMINTRIN_H
+#include_next <immintrin.h>
+#define MHA_EMULATED_IMMINTRIN_H
+
+#include <string.h>
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512/dpbf16.h>
+#include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/max.h>
+#include <simde/x86/avx512/permutex2var.h>
+#include <simde/x86/avx512/permutexvar.h>
+#include <simde/x86/avx512/test.h>
+
+#include "base/dtype.h"
+
+#define EMULATED static __attribute__((noinline, unused))
+
+EMULATED __m512i emulated_load_bytes(uint64_t mask, const void *from) {
+    char bytes[64] = {0};
+    __m512i result;
+    for (int i = 0; i < 64; i++)
+        if (mask >> i & 1)
+            bytes[i] = ((const char *)from)[i];
+    memcpy(&result, bytes, sizeof result);
+    return result;
+}
+
+EMULATED void emulated_store_bytes(void *to, uint64_t mask, __m512i value) {
+    for (int i = 0; i < 64; i++)
+        if (mask >> i & 1)
+            ((char *)to)[i] = ((const char *)&value)[i];
+}
+
+/* Defines a conversion of 16 lanes, each `x` to `expression`. */
+#define EMULATE_CONVERSION(name, to_vector, to_lane, from_vector, from_lane, expression)           \
+    EMULATED to_vector name(from_vector source) {                                                  \
+        from_lane from[16];                                                                        \
+        to_lane to[16];                                                                            \
+        to_vector result;                                                                          \
+        memcpy(from, &source, sizeof from);                                                        \
+        for (int i = 0; i < 16; i++) {                                                             \
+            const from_lane x = from[i];                                                           \
+            to[i] = (to_lane)(expression);                                                         \
+        }                                                                                          \
+        memcpy(&result, to, sizeof to);                                                            \
+        return result;                                                                             \
+    }
+
+static inline uint16_t emulated_bf16(float value) {
+    uint16_t bits;
+    mha_store_number((char *)&bits, MHA_BF16, value);
+    return bits & 0x7f80 ? bits : bits & 0x8000; /* the instruction flushes subnormals */
+}
+
+EMULATE_CONVERSION(emulated_widen_u16, __m512i, uint32_t, __m256i, uint16_t, x)
+EMULATE_CONVERSION(emulated_widen_i8, __m512i, int32_t, __m128i, int8_t, x)
+EMULATE_CONVERSION(emulated_widen_f16, __m512, float, __m256i, uint16_t, _cvtsh_ss(x))
+EMULATE_CONVERSION(emulated_narrow_u16, __m256i, uint16_t, __m512i, uint32_t, x)
+EMULATE_CONVERSION(emulated_narrow_f16, __m256i, uint16_t, __m512, float, _cvtss_sh(x, 0))
+EMULATE_CONVERSION(emulated_narrow_bf16, __m256i, uint16_t, __m512, float, emulated_bf16(x))
+
+/* The second operand fills the low half. */
+EMULATED __m512i emulated_narrow_two(__m512 high, __m512 low) {
+    const __m256i halves[2] = {emulated_narrow_bf16(low), emulated_narrow_bf16(high)};
+    __m512i result;
+    memcpy(&result, halves, sizeof result);
+    return result;
+}
+
+#undef _mm512_cvtps_ph
+#define _mm512_maskz_loadu_epi8 emulated_load_bytes
+#define _mm512_mask_storeu_epi8 emulated_store_bytes
+#define _mm512_cvtepu16_epi32 emulated_widen_u16
+#define _mm512_cvtepi8_epi32 emulated_widen_i8
+#define _mm512_cvtph_ps emulated_widen_f16
+#define _mm512_cvtepi32_epi16 emulated_narrow_u16
+#define _mm512_cvtps_ph(value, rounding) emulated_narrow_f16(value)
+#define _mm512_cvtne2ps_pbh emulated_narrow_two
+
+#endif
