@@ -1,5 +1,6 @@
 #include "check.h"
 
+#include "hooks.h"
 #include "random.h"
 #include "tensors.h"
 
@@ -82,6 +83,11 @@ static bool run_case(const char *program, const test *t, const char *isa, long s
     volatile bool passed = false;
     if (setjmp(case_end) == 0) {
         CHECK_OK(mha_set_isa(isa));
+#ifdef __SANITIZE_THREAD__
+        use_pthread_pool();
+#else
+        watch_heap(); /* so that no result can lean on what working memory held before */
+#endif
         t->body();
         check_gaps_unwritten();
         passed = true;

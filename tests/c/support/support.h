@@ -4,6 +4,8 @@
 
 #include "check.h"
 #include "compare.h"
+#include "hooks.h"
+#include "layers.h"
 #include "problem.h"
 #include "random.h"
 #include "tensors.h"

@@ -39,7 +39,7 @@ mha_tensor *view(const mha_tensor *tensor) {
 }
 
 /* Gives memory to a tensor whose strides are set. */
-static mha_tensor *place(mha_tensor t, size_t misalignment) {
+static mha_tensor *place(mha_tensor t, size_t misalignment, bool is_sparse) {
     const size_t size = ref_dtype_size(t.dtype), page = page_size();
     const int64_t count = ref_count(ref_shape(&t, 0));
     int64_t before = 0, span = count > 0;
@@ -50,18 +50,18 @@ static mha_tensor *place(mha_tensor t, size_t misalignment) {
     }
     const size_t used = (size_t)span * size + misalignment, bytes = (used + page - 1) / page * page;
     unsigned char *pages =
-        mmap(NULL, bytes + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        mmap(NULL, bytes + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     CHECK(pages != MAP_FAILED);
     pages += page;
     CHECK(bytes == 0 || mprotect(pages, bytes, PROT_READ | PROT_WRITE) == 0);
-    memset(pages, UNWRITTEN, bytes);
+    memset(pages, UNWRITTEN, is_sparse ? 0 : bytes);
     t.data = pages + (one_in(4) ? misalignment : bytes - used) + (size_t)before * size;
 
     mha_tensor *tensor = view(&t);
     blocks->tensor = t;
     blocks->pages = pages;
     blocks->bytes = bytes;
-    blocks->has_gaps = span != count;
+    blocks->has_gaps = span != count && !is_sparse;
     return tensor;
 }
 
@@ -81,7 +81,13 @@ static mha_tensor lay_out(mha_dtype dtype, ref_index shape, const int *order, bo
 }
 
 mha_tensor *dense(mha_dtype dtype, ref_index shape) {
-    return place(lay_out(dtype, shape, NULL, false), 0);
+    return place(lay_out(dtype, shape, NULL, false), 0, false);
+}
+
+mha_tensor *sparse(mha_dtype dtype, ref_index shape, ref_index strides) {
+    mha_tensor t = lay_out(dtype, shape, NULL, false);
+    memcpy(t.strides, strides.at, (size_t)strides.rank * sizeof(int64_t));
+    return place(t, 0, true);
 }
 
 mha_tensor *strided(mha_dtype dtype, ref_index shape) {
@@ -95,7 +101,7 @@ mha_tensor *strided(mha_dtype dtype, ref_index shape) {
         order[other] = shape.rank - 1 - n;
     }
     const mha_tensor t = lay_out(dtype, shape, order, true);
-    return place(t, one_in(4));
+    return place(t, one_in(4), false);
 }
 
 mha_tensor *expected_like(const mha_tensor *like) {

@@ -15,6 +15,9 @@ mha_tensor *dense(mha_dtype dtype, ref_index shape);
 /* In a random layout: dense, or transposed, padded, reversed, unaligned or any mix of these. */
 mha_tensor *strided(mha_dtype dtype, ref_index shape);
 
+/* Zeros, in memory that costs nothing until it is written. Axes past `strides` are dense. */
+mha_tensor *sparse(mha_dtype dtype, ref_index shape, ref_index strides);
+
 /* An f64 tensor shaped like `like`, for the reference to write; NULL for NULL. */
 mha_tensor *expected_like(const mha_tensor *like);
 

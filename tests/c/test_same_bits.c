@@ -1,0 +1,124 @@
+/* Results depend neither on the threads nor on the rest of the batch. */
+#include "support/support.h"
+
+#include <head.h>
+
+/* A few real threads, or many in a random order. */
+static int32_t other_threads(void) {
+    const bool real = one_in(2);
+    const int32_t threads = (int32_t)(real ? PICK(2, 3, 5) : PICK(2, 7, 16, 64));
+    if (!real)
+        use_shuffling_pool();
+    describe("\n    then on %d %s threads", threads, real ? "real" : "shuffled");
+    return threads;
+}
+
+RANDOM_TEST(forward_on_any_threads, 50) {
+    problem p = random_problem(MAY_PACK | MAY_PAGE | MAY_DROP | MAY_BE_LARGE);
+    const int outputs = one_in(4) ? WITH_ALL : WITH_LSE | WITH_NORMALIZER;
+    p.options.threads = 1;
+    const forward alone = run_forward(&p, outputs);
+    forward shared = blank_forward(&p, outputs);
+    shared.options.weights = blank_like(alone.options.weights);
+    shared.options.threads = other_threads();
+    CHECK_OK(mha_attention(p.q, p.k, p.v, shared.out, &shared.options));
+    check_same_forward(&shared, &alone);
+}
+
+RANDOM_TEST(backward_on_any_threads, 50) {
+    problem p = random_problem(MAY_PACK | MAY_DROP | MAY_BE_LARGE);
+    p.options.threads = 1;
+    forward f = run_forward(&p, one_in(6) ? WITH_ALL : WITH_NORMALIZER);
+    const mha_gradients alone = blank_gradients(&p, &f), shared = gradients_like(alone, blank_like);
+    run_backward(&p, &f, &alone);
+    f.options.threads = other_threads();
+    run_backward(&p, &f, &shared);
+    check_same_gradients(&shared, &alone);
+}
+
+RANDOM_TEST(layer_on_any_threads, 20) {
+    layer_problem p = random_layer(MAY_PACK | MAY_DROP | MAY_BE_LARGE);
+    mha_layer_gradients alone = blank_layer_gradients(&p);
+    mha_layer_gradients shared = layer_gradients_like(alone, blank_like);
+    p.core.options.threads = 1;
+    const layer_call first = run_layer(&p, true);
+    CHECK_OK(mha_layer_backward(&p.layer, &first.io, &first.options, &alone));
+    p.core.options.threads = other_threads();
+    const layer_call second = run_layer(&p, true);
+    CHECK_OK(mha_layer_backward(&p.layer, &second.io, &second.options, &shared));
+    check_same_bits("y", second.io.y, first.io.y);
+    for (int n = 0; n < LAYER_GRADIENTS; n++)
+        check_same_bits(layer_gradient_names[n], *layer_gradient(&shared, n),
+                        *layer_gradient(&alone, n));
+}
+
+/* One sequence's part of a tensor: its last `axes` axes. */
+static mha_tensor *part(const mha_tensor *tensor, const ref_sequence *s, int axes) {
+    if (!tensor)
+        return NULL;
+    mha_tensor *result = view(tensor);
+    ref_index origin = s->batch;
+    result->rank = axes;
+    for (int axis = 0; axis < axes; axis++) {
+        const int source = tensor->rank - axes + axis;
+        result->shape[axis] = source < 0 ? 1 : tensor->shape[source];
+        result->strides[axis] = source < 0 ? 0 : tensor->strides[source];
+        origin = REF_AT(origin, 0);
+    }
+    result->data = ref_address(tensor, origin);
+    return result;
+}
+
+static mha_tensor *query_part(const mha_tensor *tensor, const ref_sequence *s) {
+    return slice(part(tensor, s, 3), 1, s->first_query, s->queries);
+}
+
+static mha_tensor *key_part(const mha_tensor *tensor, const ref_sequence *s) {
+    return slice(part(tensor, s, 3), 1, s->first_key, s->keys);
+}
+
+/* The sequence as a call of its own, with no keys past its length. */
+static problem on_its_own(const problem *whole, const ref_sequence *s) {
+    problem p = *whole;
+    mha_options *o = &p.options;
+    p.batch = p.sequences = (ref_index){0};
+    p.queries = s->queries;
+    p.keys = s->keys;
+    p.q = query_part(p.q, s);
+    p.k = key_part(p.k, s);
+    p.v = key_part(p.v, s);
+    o->q_starts = o->kv_starts = o->kv_lens = o->q_offsets = NULL;
+    o->q_offset = &s->offset;
+    o->alibi = part(o->alibi, s, 1);
+    o->sinks = part(o->sinks, s, 1);
+    o->gates = part(o->gates, s, 1);
+    o->mask = part(o->mask, s, 3);
+    if (o->mask && o->mask->shape[1] > 1)
+        o->mask = slice(o->mask, 1, s->first_query, s->queries);
+    if (o->mask && o->mask->shape[2] > 1)
+        o->mask = slice(o->mask, 2, s->first_key, s->keys);
+    return p;
+}
+
+RANDOM_TEST(a_sequence_alone_and_in_a_batch, 80) {
+    const problem whole = random_problem(MAY_PACK | (one_in(4) ? MAY_BE_LARGE : 0));
+    const forward f = run_forward(&whole, WITH_NORMALIZER);
+    const mha_gradients g = blank_gradients(&whole, &f);
+    run_backward(&whole, &f, &g);
+    REF_EACH (batch, whole.sequences) {
+        const ref_sequence s = ref_locate(whole.q, whole.k, &whole.options, batch);
+        const problem p = on_its_own(&whole, &s);
+        const forward alone = run_forward(&p, WITH_NORMALIZER);
+        check_same_bits("out", alone.out, query_part(f.out, &s));
+        check_same_bits("normalizer", alone.options.normalizer,
+                        query_part(f.options.normalizer, &s));
+
+        const mha_gradients together = {.out = query_part(g.out, &s),
+                                        .q = query_part(g.q, &s),
+                                        .k = key_part(g.k, &s),
+                                        .v = key_part(g.v, &s)};
+        const mha_gradients apart = gradients_like(together, blank_like);
+        run_backward(&p, &alone, &apart);
+        check_same_gradients(&apart, &together);
+    }
+}
