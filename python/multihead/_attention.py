@@ -147,7 +147,7 @@ def attention_backward(
     `out`, `normalizer` and `weights` come from a forward call with the same `options`, `seed`
     included. `weights` is needed only with `grad_weights`.
     """
-    fields: Fields = {**options, "normalizer": normalizer, "weights": weights}
+    fields: Fields = {**options, "normalizer_out": normalizer, "weights_out": weights}
     wanted = ["q", "k", "v"] + ["mask"] * return_mask_grad + ["sinks"] * return_sinks_grad
     found = _outputs.new_gradients(fields, empty, q, k, v, wanted, wide=False)
     given = {"out": grad_out, "lse": grad_lse, "weights": grad_weights}
@@ -166,4 +166,4 @@ def merge(out: Array, normalizer: Array, part_out: Array, part_normalizer: Array
 
     `out` and `normalizer` become those of both parts together. Give sinks to one part only.
     """
-    _native.merge(out, normalizer, part_out, part_normalizer, None)
+    _native.merge(out, normalizer, part_out, part_normalizer)

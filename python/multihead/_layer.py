@@ -1,8 +1,8 @@
 """The attention layer on NumPy arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -15,8 +15,8 @@ from ._types import Options, Probes
 
 PROJECTIONS = ("W_q", "W_k", "W_v", "W_o")
 
-# In the order that the extension takes them.
-_PARAMETERS = tuple(f"{name}.{part}" for name in PROJECTIONS for part in ("weight", "bias"))
+# What the extension calls each parameter.
+_FIELDS = {f"W_{p}.{part}": f"{p}_{part}" for p in "qkvo" for part in ("weight", "bias")}
 _NO_LOCK = nullcontext()
 
 
@@ -92,43 +92,70 @@ class MultiHeadAttention:
         biased = bias if isinstance(bias, list | tuple) else PROJECTIONS if bias else ()
         if unknown := set(biased) - set(PROJECTIONS):
             raise ValueError(f"bias names {sorted(unknown)}; the projections are {PROJECTIONS}")
-        self.dtype = np.dtype(dtype)
-        if self.dtype.name not in ("float16", "bfloat16", "float32", "float64"):
-            raise TypeError(f"dtype is {self.dtype}; use float32, bfloat16, float16 or float64")
-        self.d_model = d_model
+        if np.dtype(dtype).name not in ("float16", "bfloat16", "float32", "float64"):
+            raise TypeError(f"dtype is {dtype}; use float32, bfloat16, float16 or float64")
+        random = np.random.default_rng(seed)
+        parameters = {}
+        for name, (rows, columns) in shapes.items():
+            parts = {"weight": (rows, columns)} | ({"bias": (rows,)} if name in biased else {})
+            for part, shape in parts.items():
+                values = (2 * random.random(shape, np.float32) - 1) * columns**-0.5
+                parameters[f"{name}.{part}"] = values.astype(dtype, copy=False)
+        self._adopt(
+            parameters, n_heads, rotary_frequencies, rotary_interleaved, allow_bf16_arithmetic
+        )
+
+    @classmethod
+    def from_state_dict(
+        cls,
+        state: Mapping[str, Any],
+        n_heads: int,
+        *,
+        rotary_frequencies: ArrayLike | None = None,
+        rotary_interleaved: bool = False,
+        allow_bf16_arithmetic: bool = False,
+    ) -> Self:
+        """A layer that reads these arrays where they lie. Its sizes follow from their shapes."""
+        _check_names(state, required=[f"{name}.weight" for name in PROJECTIONS], allowed=_FIELDS)
+        parameters = {name: _as_array(values) for name, values in state.items()}
+        layer = cls.__new__(cls)
+        layer._adopt(
+            parameters, n_heads, rotary_frequencies, rotary_interleaved, allow_bf16_arithmetic
+        )
+        return layer
+
+    def _adopt(
+        self,
+        parameters: dict[str, Array],
+        n_heads: int,
+        rotary_frequencies: ArrayLike | None,
+        rotary_interleaved: bool,
+        allow_bf16_arithmetic: bool,
+    ) -> None:
+        query, key = parameters["W_q.weight"], parameters["W_k.weight"]
+        if query.ndim != 2 or not 0 < n_heads <= len(query) or len(query) % n_heads:
+            raise ValueError(f"W_q.weight {query.shape} does not split into {n_heads} heads")
+        self.parameters = parameters
+        self.dtype = query.dtype
+        self.d_model = query.shape[1]
         self.n_heads = n_heads
-        self.n_kv_heads = n_kv_heads or n_heads
-        self.head_dim = shapes["W_q"][0] // n_heads
+        self.head_dim = len(query) // n_heads
+        self.n_kv_heads = len(key) // self.head_dim
         self.rotary_frequencies = (
             None if rotary_frequencies is None else np.array(rotary_frequencies, np.float64)
         )
         self.rotary_interleaved = rotary_interleaved
         self.allow_bf16_arithmetic = allow_bf16_arithmetic
 
-        random = np.random.default_rng(seed)
-        self.parameters: dict[str, Array] = {}
-        for name, (rows, columns) in shapes.items():
-            parts = {"weight": (rows, columns)} | ({"bias": (rows,)} if name in biased else {})
-            for part, shape in parts.items():
-                values = (2 * random.random(shape, np.float32) - 1) * columns**-0.5
-                self.parameters[f"{name}.{part}"] = values.astype(self.dtype, copy=False)
-
     def state_dict(self) -> dict[str, Array]:
         return dict(self.parameters)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copies every parameter from arrays or PyTorch tensors, or fails and changes none."""
-        missing = sorted(self.parameters.keys() - state.keys())
-        unexpected = sorted(state.keys() - self.parameters.keys())
-        if missing or unexpected:
-            raise ValueError(f"the state dict lacks {missing} and has no place for {unexpected}")
+        _check_names(state, required=self.parameters, allowed=self.parameters)
         loaded = {}
         for name, old in self.parameters.items():
-            values = state[name]
-            if hasattr(values, "detach"):  # NumPy reads neither a parameter nor PyTorch's bfloat16
-                values = values.detach().cpu()
-                values = (values.float() if values.itemsize == 2 else values).numpy()
-            loaded[name] = np.array(values, self.dtype, order="C")
+            loaded[name] = np.array(_as_array(state[name]), old.dtype, order="C")
             if loaded[name].shape != old.shape:
                 raise ValueError(f"{name} has shape {loaded[name].shape}; expected {old.shape}")
         self.parameters.update(loaded)
@@ -148,6 +175,7 @@ class MultiHeadAttention:
             self.n_kv_heads,
             self.head_dim,
             capacity,
+            value_dim=len(self.parameters["W_v.weight"]) // self.n_kv_heads,
             page_size=page_size,
             pages=pages,
             dtype=self.dtype if dtype is None else dtype,
@@ -181,25 +209,22 @@ class MultiHeadAttention:
         """
         fields: Fields = {"mask": mask, **options}
         draw_seed(fields)
-        layer = (
-            self.n_heads,
-            *map(self.parameters.get, _PARAMETERS),
-            self.rotary_frequencies,
-            self.rotary_interleaved,
-            self.allow_bf16_arithmetic,
+        arguments: Fields = {_FIELDS[name]: array for name, array in self.parameters.items()}
+        arguments.update(
+            heads=self.n_heads,
+            rotary_frequencies=self.rotary_frequencies,
+            rotary_interleaved=self.rotary_interleaved,
+            allow_bf16_arithmetic=self.allow_bf16_arithmetic,
+            x=x,
+            key_input=key_input,
+            value_input=value_input,
+            positions=positions,
+            cache=cache and cache._handle,
+            counts=counts,
         )
-        io = {
-            "x": x,
-            "key_input": key_input,
-            "value_input": value_input,
-            "positions": positions,
-            "counts": counts,
-        }
-        if cache is not None:
-            io["cache"] = cache._handle
         with _NO_LOCK if cache is None else cache._lock:
             if not (return_lse or return_weights or statistics is not None):
-                return _native.layer_forward(layer, io, fields)
+                return _native.layer_forward(arguments, fields)
             x = np.asarray(x)
             further = _outputs.add_outputs(
                 fields,
@@ -211,13 +236,28 @@ class MultiHeadAttention:
                 weights=return_weights,
                 probes=statistics,
             )
-            return (_native.layer_forward(layer, io, fields), *further)
+            return (_native.layer_forward(arguments, fields), *further)
 
     def __repr__(self) -> str:
         return (
             f"MultiHeadAttention(d_model={self.d_model}, n_heads={self.n_heads}, "
             f"n_kv_heads={self.n_kv_heads}, head_dim={self.head_dim}, dtype={self.dtype})"
         )
+
+
+def _check_names(state: Iterable[str], required: Iterable[str], allowed: Iterable[str]) -> None:
+    if missing := sorted(set(required) - set(state)):
+        raise ValueError(f"the state dict lacks {', '.join(missing)}")
+    if unexpected := sorted(set(state) - set(allowed)):
+        raise ValueError(f"the layer has no place for {', '.join(unexpected)}")
+
+
+def _as_array(values: Any) -> Array:
+    if hasattr(values, "detach"):  # NumPy reads neither PyTorch's parameters nor its bfloat16
+        values = (values.float() if str(values.dtype) == "torch.bfloat16" else values).numpy(
+            force=True
+        )
+    return np.asarray(values)
 
 
 def _key_count(key_input: Array, cache: KVCache | None, counts: ArrayLike | None) -> int:

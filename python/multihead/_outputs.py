@@ -45,11 +45,11 @@ def add_outputs(
     """Allocates and returns the further outputs asked for. `rows` is (..., heads, queries)."""
     outputs = {}
     if lse:
-        outputs["lse"] = empty(like, rows, accumulator(like))
+        outputs["lse_out"] = empty(like, rows, accumulator(like))
     if weights:
-        outputs["weights"] = empty(like, (*rows, keys), None)
+        outputs["weights_out"] = empty(like, (*rows, keys), None)
     if normalizer:
-        outputs["normalizer"] = empty(like, (*rows, 2), accumulator(like))
+        outputs["normalizer_out"] = empty(like, (*rows, 2), accumulator(like))
     fields.update(outputs)
     if probes is None:
         return [*outputs.values()]
@@ -72,7 +72,7 @@ def _add_statistics(
         outputs["top_keys"] = empty(like, (*rows, probes.top), "int32")
         outputs["top_weights"] = empty(like, (*rows, probes.top), accumulator(like))
     inputs = {name: value for name, value in vars(probes).items() if name != "top"}
-    fields["statistics"] = inputs | outputs
+    fields["statistics_out"] = inputs | outputs
     return Statistics(**outputs)
 
 

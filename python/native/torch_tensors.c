@@ -1,0 +1,214 @@
+#include "torch_tensors.h"
+
+#include <string.h>
+
+#include "dlpack.h"
+
+/* The bits of survey(); multihead/torch/_routes.py names them too. */
+enum { SURVEY_FOREIGN = 1, SURVEY_REQUIRES_GRAD = 2, SURVEY_UNEQUAL_BATCHES = 4 };
+
+static struct {
+    PyObject *module; /* ours, not PyTorch's */
+    const dlpack_exchange *exchange;
+    PyObject *tensor_type, *parameter_type;
+    PyObject *empty_like, *get_num_threads, *is_neg;
+    PyObject *requires_grad_name;
+} torch;
+
+bool torch_owns_module(const PyObject *module) {
+    return module == torch.module;
+}
+
+static bool is_plain_type(PyObject *object) {
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    return type == torch.tensor_type || type == torch.parameter_type;
+}
+
+bool torch_is_tensor(PyObject *object) {
+    return PyObject_TypeCheck(object, (PyTypeObject *)torch.tensor_type);
+}
+
+bool torch_read_threads(int32_t *threads) {
+    PyObject *number = PyObject_CallNoArgs(torch.get_num_threads);
+    if (!number)
+        return false;
+    long count = PyLong_AsLong(number);
+    Py_DECREF(number);
+    *threads = (int32_t)(count < MHA_MAX_THREADS ? count : MHA_MAX_THREADS);
+    return count >= 0;
+}
+
+/* Takes over the reference. Returns 1, 0, or -1 after an exception. */
+static int truth_of(PyObject *result) {
+    int truth = result ? result == Py_True : -1;
+    Py_XDECREF(result);
+    return truth;
+}
+
+static bool is_in_host_memory(const dlpack_tensor *view) {
+    return view->device_type == DLPACK_CPU || view->device_type == DLPACK_PINNED;
+}
+
+static bool find_dtype(const dlpack_tensor *view, mha_dtype *dtype) {
+    static const struct {
+        uint8_t code, bits;
+    } types[] = {
+        [MHA_F32] = {DLPACK_FLOAT, 32}, [MHA_BF16] = {DLPACK_BFLOAT, 16},
+        [MHA_F16] = {DLPACK_FLOAT, 16}, [MHA_F64] = {DLPACK_FLOAT, 64},
+        [MHA_BOOL] = {DLPACK_BOOL, 8},  [MHA_I8] = {DLPACK_INT, 8},
+        [MHA_I32] = {DLPACK_INT, 32},   [MHA_I64] = {DLPACK_INT, 64},
+    };
+    for (size_t i = 0; i < sizeof types / sizeof *types; i++) {
+        if (types[i].code == view->type_code && types[i].bits == view->type_bits) {
+            *dtype = (mha_dtype)i;
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Names the method that gives a tensor whose memory holds its values in a form that the library
+ * reads, or sets NULL if this one does. DLPack shows neither a lazy negation nor lazy zeros. */
+static bool find_repair(PyObject *object, const dlpack_tensor *view, tensor_role role,
+                        const char **method) {
+    int lazy = truth_of(PyObject_CallFunctionObjArgs(torch.is_neg, object, NULL));
+    if (lazy == 0 && !view->data)
+        lazy = truth_of(PyObject_CallMethod(object, "_is_zerotensor", NULL));
+    bool odd_integers =
+        view->type_code == DLPACK_UINT || (view->type_code == DLPACK_INT && view->type_bits < 32);
+    *method = lazy == 1 ? "clone" : role == ROLE_INDICES && odd_integers ? "long" : NULL;
+    return lazy >= 0;
+}
+
+static bool fill(PyObject *object, const dlpack_tensor *view, const char *name, bool on_gpu,
+                 mha_tensor *tensor) {
+    if (on_gpu ? view->device_type != DLPACK_CUDA : !is_in_host_memory(view)) {
+        PyErr_Format(PyExc_ValueError, "%s is not on the %s", name, on_gpu ? "GPU" : "CPU");
+        return false;
+    }
+    *tensor = (mha_tensor){.rank = view->rank};
+    if (view->data)
+        tensor->data = (char *)view->data + view->byte_offset;
+    if (!find_dtype(view, &tensor->dtype)) {
+        PyObject *dtype = PyObject_GetAttrString(object, "dtype");
+        if (dtype)
+            refuse_dtype(name, dtype);
+        Py_XDECREF(dtype);
+        return false;
+    }
+    if (!check_rank(name, view->rank))
+        return false;
+    for (int axis = 0; axis < view->rank; axis++) {
+        tensor->shape[axis] = view->shape[axis];
+        tensor->strides[axis] = view->strides[axis];
+    }
+    return true;
+}
+
+PyObject *torch_describe(PyObject *object, const char *name, tensor_role role, bool on_gpu,
+                         mha_tensor *tensor) {
+    if (!is_plain_type(object))
+        return PyErr_Format(PyExc_TypeError, "%s is a %R, whose memory may not hold its values",
+                            name, Py_TYPE(object));
+    dlpack_tensor view;
+    const char *repair = NULL;
+    if (torch.exchange->borrow(object, &view) != 0 || !find_repair(object, &view, role, &repair))
+        return NULL;
+    if (repair && role == ROLE_OUTPUT)
+        return PyErr_Format(PyExc_ValueError, "%s is a lazy view and cannot be written", name);
+
+    PyObject *owner = repair ? PyObject_CallMethod(object, repair, NULL) : Py_NewRef(object);
+    bool ok = owner && (!repair || torch.exchange->borrow(owner, &view) == 0) &&
+              fill(owner, &view, name, on_gpu, tensor);
+    if (!ok)
+        Py_CLEAR(owner);
+    return owner;
+}
+
+PyObject *torch_new(PyObject *like, const mha_tensor *layout, const mha_tensor *wanted) {
+    /* Keeping the order of the axes in memory saves the caller a copy when it joins the heads. */
+    int last = wanted->rank - 1;
+    if (last >= 0 && wanted->shape[last] == layout->shape[last] && layout->strides[last] == 1)
+        return PyObject_CallFunctionObjArgs(torch.empty_like, like, NULL);
+
+    PyObject *shape = PyTuple_New(wanted->rank);
+    for (int axis = 0; shape && axis < wanted->rank; axis++) {
+        PyObject *size = PyLong_FromLongLong(wanted->shape[axis]);
+        if (!size || PyTuple_SetItem(shape, axis, size) < 0)
+            Py_CLEAR(shape);
+    }
+    return shape ? PyObject_CallMethod(like, "new_empty", "(N)", shape) : NULL;
+}
+
+static bool have_equal_batches(const dlpack_tensor *a, const dlpack_tensor *b) {
+    return a->rank == b->rank && a->rank >= 2 &&
+           memcmp(a->shape, b->shape, (size_t)(a->rank - 2) * sizeof *a->shape) == 0;
+}
+
+/* Looks at the tensors among its arguments, in a fraction of the time that Python would take. */
+static PyObject *survey(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    long found = 0;
+    dlpack_tensor first = {0};
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (!torch_is_tensor(args[i]))
+            continue;
+        dlpack_tensor view;
+        /* Sparse, nested, meta and batched tensors have no memory to borrow. */
+        if (!is_plain_type(args[i]) || torch.exchange->borrow(args[i], &view) != 0 ||
+            !is_in_host_memory(&view)) {
+            PyErr_Clear();
+            return PyLong_FromLong(SURVEY_FOREIGN);
+        }
+        if (i == 0)
+            first = view;
+        else if (i < 3 && !have_equal_batches(&first, &view))
+            found |= SURVEY_UNEQUAL_BATCHES;
+        int requires_grad = truth_of(PyObject_GetAttr(args[i], torch.requires_grad_name));
+        if (requires_grad < 0)
+            return NULL;
+        found |= requires_grad ? SURVEY_REQUIRES_GRAD : 0;
+    }
+    return PyLong_FromLong(found);
+}
+
+static PyMethodDef torch_functions[] = {
+    {"survey", (PyCFunction)(void (*)(void))survey, METH_FASTCALL, NULL},
+    {0},
+};
+
+static bool find_exchange(void) {
+    PyObject *capsule = PyObject_GetAttrString(torch.tensor_type, "__dlpack_c_exchange_api__");
+    torch.exchange = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+    Py_XDECREF(capsule);
+    if (torch.exchange && torch.exchange->major == DLPACK_MAJOR && torch.exchange->borrow)
+        return true;
+    PyErr_SetString(PyExc_ImportError,
+                    "multihead.torch needs DLPack's C exchange API, version 1: PyTorch 2.10 on");
+    return false;
+}
+
+static bool keep(PyObject **kept, PyObject *owner, const char *name) {
+    *kept = PyObject_GetAttrString(owner, name);
+    return *kept != NULL;
+}
+
+PyObject *torch_new_module(PyObject *pytorch, PyMethodDef *functions) {
+    if (torch.module)
+        return Py_NewRef(torch.module);
+    PyObject *nn = NULL;
+    torch.requires_grad_name = PyUnicode_InternFromString("requires_grad");
+    bool ok = torch.requires_grad_name && keep(&torch.tensor_type, pytorch, "Tensor") &&
+              keep(&nn, pytorch, "nn") && keep(&torch.parameter_type, nn, "Parameter") &&
+              keep(&torch.empty_like, pytorch, "empty_like") &&
+              keep(&torch.get_num_threads, pytorch, "get_num_threads") &&
+              keep(&torch.is_neg, torch.tensor_type, "is_neg") && find_exchange();
+    Py_XDECREF(nn);
+
+    PyObject *module = ok ? PyModule_New("multihead._native.torch") : NULL;
+    if (module && (PyModule_AddFunctions(module, functions) < 0 ||
+                   PyModule_AddFunctions(module, torch_functions) < 0))
+        Py_CLEAR(module);
+    torch.module = Py_XNewRef(module);
+    return module;
+}
