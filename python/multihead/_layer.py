@@ -54,6 +54,14 @@ def projection_shapes(
     }
 
 
+def biased_projections(bias: bool | list[str] | tuple[str, ...]) -> tuple[str, ...]:
+    if not isinstance(bias, list | tuple):
+        return PROJECTIONS if bias else ()
+    if unknown := set(bias) - set(PROJECTIONS):
+        raise ValueError(f"bias names {sorted(unknown)}; the projections are {PROJECTIONS}")
+    return tuple(bias)
+
+
 class MultiHeadAttention:
     """Concat(head_1 ... head_h) W_o^T, where head_i attends with its slice of W_q, W_k and W_v.
 
@@ -89,9 +97,7 @@ class MultiHeadAttention:
         seed: int | None = None,
     ) -> None:
         shapes = projection_shapes(d_model, n_heads, n_kv_heads, head_dim, kdim, vdim)
-        biased = bias if isinstance(bias, list | tuple) else PROJECTIONS if bias else ()
-        if unknown := set(biased) - set(PROJECTIONS):
-            raise ValueError(f"bias names {sorted(unknown)}; the projections are {PROJECTIONS}")
+        biased = biased_projections(bias)
         if np.dtype(dtype).name not in ("float16", "bfloat16", "float32", "float64"):
             raise TypeError(f"dtype is {dtype}; use float32, bfloat16, float16 or float64")
         random = np.random.default_rng(seed)

@@ -101,7 +101,7 @@ def new_gradients(
             # Where k and v broadcast, the library gives one gradient for each sequence of q.
             shape = (*q.shape[:-3], *(1, *array.shape)[-3:])[-max(q.ndim, array.ndim) :]
             summed_later = shape != tuple(array.shape)
-            gradients[name] = empty(q, shape, accumulator(q) if summed_later else dtype)
+            gradients[name] = empty(array, shape, accumulator(q) if summed_later else dtype)
     return gradients
 
 

@@ -175,6 +175,7 @@ static const field option_fields[] = {
     {"gates", input, offsetof(stored_options, options.gates)},
     {"dropout", real, offsetof(stored_options, options.dropout)},
     {"seed", seed, 0},
+    {"q_offsets", indices, offsetof(stored_options, options.q_offsets)},
     {"q_starts", indices, offsetof(stored_options, options.q_starts)},
     {"kv_starts", indices, offsetof(stored_options, options.kv_starts)},
     {"block_table", indices, offsetof(stored_options, options.block_table)},

@@ -1,0 +1,231 @@
+"""The attention layer as a PyTorch module."""
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as module_hooks
+
+from .._cache import KVCache
+from .._layer import PROJECTIONS, biased_projections, projection_shapes
+from .._outputs import Fields
+from .._types import Options, Probes
+from . import _composite, _launch, _routes
+from ._attention import attend, trains_gates
+from ._operators import Operator, normalize_options
+from ._routes import AUTOCAST, FOREIGN, RECORDED, TRACED, UNEQUAL_BATCHES, choose, kernels
+
+_OPERAND_TYPES = {
+    "x": "Tensor",
+    "key_input": "Tensor?",
+    "value_input": "Tensor?",
+    **{f"{p}_weight": "Tensor" for p in "qkvo"},
+    **{f"{p}_bias": "Tensor?" for p in "qkvo"},
+}
+
+_operator = Operator(
+    name="layer",
+    argument_types={
+        **_OPERAND_TYPES,
+        "heads": "int",
+        "positions": "Tensor?",
+        "rotary_frequencies": "Tensor?",
+        "rotary_interleaved": "bool?",
+        "allow_bf16_arithmetic": "bool?",
+    },
+    result="y",
+    saved=("normalizer", *_launch.LAYER_SAVED),
+    backward_reads_result=False,
+    forward=_launch.layer_forward,
+    backward=_launch.layer_backward,
+    composite=_composite.layer,
+)
+
+
+def apply_layer(
+    arguments: Fields,
+    options: Fields,
+    lse: bool = False,
+    weights: bool = False,
+    probes: Probes | None = None,
+) -> Sequence[Any]:
+    """Returns y and what else is asked for. `arguments` holds the weights, and no None."""
+    route = choose(*arguments.values(), *options.values()) & ~UNEQUAL_BATCHES
+    if not (route or lse or weights or probes is not None or options.get("dropout")):
+        return [kernels.layer_forward(arguments, options)]
+
+    options = normalize_options(options, arguments["x"])
+    if route & FOREIGN or probes is not None or (route & RECORDED and trains_gates(options)):
+        projections = _composite.linear_projections(arguments)
+        return apply_projections(projections, arguments, options, lse, weights, probes)
+    if route & AUTOCAST:
+        arguments = _autocast(arguments)
+    _routes.draw_seed(options)
+    return _operator(route, arguments, options, lse, weights)
+
+
+def _autocast(arguments: Fields) -> Fields:
+    return {n: _routes.autocast(x) if n in _OPERAND_TYPES else x for n, x in arguments.items()}
+
+
+def apply_projections(
+    projections: Sequence[_composite.Project],
+    arguments: Fields,
+    options: Fields,
+    lse: bool = False,
+    weights: bool = False,
+    probes: Probes | None = None,
+) -> Sequence[Any]:
+    """`apply_layer` with any four functions in place of the weights."""
+
+    def core(q: Tensor, k: Tensor, v: Tensor, options: Fields) -> Sequence[Any]:
+        return attend(choose(q, k, v, *options.values()), q, k, v, options, lse, weights, probes)
+
+    options = normalize_options(options, arguments["x"])
+    return _composite.layer_around(core, projections, arguments, options)
+
+
+def _is_plain(projection: Any) -> bool:
+    """Whether calling the module would do nothing but multiply by its weight and add its bias."""
+    return type(projection) is nn.Linear and not (
+        projection._forward_hooks
+        or projection._forward_pre_hooks
+        or projection._backward_hooks
+        or projection._backward_pre_hooks
+        or "forward" in projection.__dict__
+    )
+
+
+def _has_global_hooks() -> bool:
+    return bool(
+        module_hooks._global_forward_hooks
+        or module_hooks._global_forward_pre_hooks
+        or module_hooks._global_backward_hooks
+        or module_hooks._global_backward_pre_hooks
+    )
+
+
+class MultiHeadAttention(nn.Module):
+    """Four `nn.Linear` called W_q, W_k, W_v and W_o, with attention between them.
+
+    The arguments are those of `multihead.MultiHeadAttention`, and `dropout` acts on the weights in
+    training mode. The whole layer runs in the library. If a projection is hooked, parametrized or
+    replaced, the projections are called as modules and only the attention runs there.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        n_heads: int,
+        *,
+        n_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        bias: bool | list[str] | tuple[str, ...] = False,
+        dropout: float = 0.0,
+        rotary_frequencies: Any | None = None,
+        rotary_interleaved: bool = False,
+        allow_bf16_arithmetic: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if not 0 <= dropout <= 1:
+            raise ValueError(f"dropout is {dropout}; it must be in [0, 1]")
+        shapes = projection_shapes(d_model, n_heads, n_kv_heads, head_dim, kdim, vdim)
+        biased = biased_projections(bias)
+
+        def linear(name: str) -> nn.Linear:
+            rows, columns = shapes[name]
+            return nn.Linear(columns, rows, bias=name in biased, device=device, dtype=dtype)
+
+        self.W_q, self.W_k, self.W_v, self.W_o = map(linear, PROJECTIONS)
+        self.d_model = d_model
+        self.n_heads = n_heads
+        self.n_kv_heads = n_kv_heads or n_heads
+        self.head_dim = shapes["W_q"][0] // n_heads
+        self.dropout = dropout
+        # Not a buffer, which .bfloat16() would round and so move every position.
+        self.rotary_frequencies = rotary_frequencies
+        if rotary_frequencies is not None and not isinstance(rotary_frequencies, nn.Parameter):
+            self.rotary_frequencies = torch.as_tensor(
+                rotary_frequencies, dtype=torch.float64, device="cpu"
+            )
+        self.rotary_interleaved = rotary_interleaved
+        self.allow_bf16_arithmetic = allow_bf16_arithmetic
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        key_input: Tensor | None = None,
+        value_input: Tensor | None = None,
+        positions: Tensor | None = None,
+        cache: KVCache | None = None,
+        counts: Tensor | Sequence[int] | None = None,
+        return_lse: bool = False,
+        return_weights: bool = False,
+        statistics: Probes | None = None,
+        **options: Unpack[Options],  # type: ignore[misc]
+    ) -> Any:
+        """Applies the layer to x, (..., queries, d_model), as `multihead.MultiHeadAttention` does.
+
+        A boolean `mask` attends where it is True. `cache` is for inference with plain projections.
+        """
+        if not isinstance(x, Tensor):
+            raise TypeError(f"x must be a tensor, not {type(x).__name__}")
+        fields: Fields = {"mask": mask, **options}
+        if self.training and self.dropout:
+            fields.setdefault("dropout", self.dropout)
+        given = {
+            "x": x,
+            "heads": self.n_heads,
+            "key_input": key_input,
+            "value_input": value_input,
+            "positions": positions if positions is None else torch.as_tensor(positions),
+            "rotary_frequencies": self.rotary_frequencies,
+            "rotary_interleaved": self.rotary_interleaved,
+            "allow_bf16_arithmetic": self.allow_bf16_arithmetic,
+        }
+        projections = [self.W_q, self.W_k, self.W_v, self.W_o]
+        plain = all(map(_is_plain, projections)) and not _has_global_hooks()
+        if plain:
+            for letter, projection in zip("qkvo", projections, strict=True):
+                given[f"{letter}_weight"] = projection.weight
+                given[f"{letter}_bias"] = projection.bias
+        arguments = {name: value for name, value in given.items() if value is not None}
+
+        if cache is not None or counts is not None:
+            if not plain or return_lse or return_weights or statistics is not None:
+                raise NotImplementedError(
+                    "a cache works with plain nn.Linear projections, and returns y alone"
+                )
+            return _step(arguments, fields, cache, counts)
+        if plain:
+            results = apply_layer(arguments, fields, return_lse, return_weights, statistics)
+        else:
+            results = apply_projections(
+                projections, arguments, fields, return_lse, return_weights, statistics
+            )
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def extra_repr(self) -> str:
+        return f"n_heads={self.n_heads}, n_kv_heads={self.n_kv_heads}, dropout={self.dropout}"
+
+
+def _step(arguments: Fields, options: Fields, cache: KVCache | None, counts: Any) -> Tensor:
+    if cache is None:
+        raise ValueError("counts needs a cache; kv_lens hides padding without one")
+    route = choose(*arguments.values(), *options.values())
+    if route & (FOREIGN | RECORDED):
+        raise NotImplementedError("a cache works on plain CPU tensors, under torch.no_grad()")
+    if route & (AUTOCAST | TRACED):
+        arguments = _autocast(arguments)
+    _routes.draw_seed(options)
+    with cache._lock:
+        return kernels.layer_forward(
+            {**arguments, "cache": cache._handle, "counts": counts}, options
+        )
