@@ -14,4 +14,4 @@ foreach(source ${test_sources})
   set_tests_properties(${name} PROPERTIES LABELS cpu)
 endforeach()
 # Until the library defines the whole header.
-target_link_options(mha_test_support INTERFACE LINKER:--unresolved-symbols=ignore-all LINKER:-z,lazy)
+target_link_options(mha_test_support INTERFACE LINKER:--unresolved-symbols=ignore-all LINKER:-z,lazy LINKER:--export-dynamic)
