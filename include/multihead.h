@@ -193,7 +193,7 @@ typedef struct mha_options {
 /* out = softmax(q k^T * scale + mask) v, tile by tile.
  *
  *     q    (..., heads,    queries, dim)        f32, bf16, f16 or f64
- *     k    (..., kv_heads, keys,    dim)        the dtype of q, or i8
+ *     k    (..., kv_heads, keys,    dim)        the dtype of q, or i8; if paged, bf16 or f16 too
  *     v    (..., kv_heads, keys,    value_dim)  the dtype of k
  *     out  (..., heads,    queries, value_dim)  the dtype of q, or its accumulator type
  *

@@ -18,11 +18,14 @@ endfunction()
 # What every back end shares.
 mha_add_objects(mha_common
   base/dtype.c base/memory.c base/status.c base/view.c
-  attention/problem.c)
+  attention/inspection.c attention/problem.c
+  layer/shape.c)
 
 mha_add_objects(mha_cpu
-  cpu/attention.c cpu/cores.c cpu/dispatch.c cpu/float_state.c cpu/forward.c cpu/mask.c
-  cpu/panel.c cpu/peak.c cpu/sweep.c cpu/threads.c)
+  cpu/attention.c cpu/backward.c cpu/backward_sweep.c cpu/cores.c cpu/dispatch.c cpu/float_state.c
+  cpu/forward.c cpu/inspect.c cpu/mask.c cpu/matmul.c cpu/merge.c cpu/panel.c cpu/peak.c
+  cpu/statistics.c cpu/sweep.c cpu/threads.c
+  layer/cache.c layer/cache_store.c layer/layer.c layer/rotary.c)
 if(MHA_USES_OPENMP)
   target_link_libraries(mha_cpu PRIVATE OpenMP::OpenMP_C)
 endif()

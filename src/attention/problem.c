@@ -9,9 +9,11 @@
 #define NONE MHA_NO_AXIS
 
 static mha_status read_sizes(mha_problem *p, const mha_tensor *q, const mha_tensor *k,
-                             const mha_tensor *v) {
+                             const mha_tensor *v, bool paged) {
     MHA_TRY(mha_tensor_check(q, "q", 2, MHA_FLOATS));
-    MHA_TRY(mha_tensor_check(k, "k", 2, MHA_ONLY(q->dtype) | MHA_ONLY(MHA_I8)));
+    const mha_dtypes narrow =
+        MHA_ONLY(MHA_I8) | (paged ? MHA_ONLY(MHA_BF16) | MHA_ONLY(MHA_F16) : 0);
+    MHA_TRY(mha_tensor_check(k, "k", 2, MHA_ONLY(q->dtype) | narrow));
     if (v)
         MHA_TRY(mha_tensor_check(v, "v", 2, MHA_ONLY(k->dtype)));
     MHA_TRY(mha_batch_of(&p->batch, q, "q", 3));
@@ -200,7 +202,7 @@ mha_status mha_problem_init(mha_problem *problem, const mha_tensor *q, const mha
                 "threads is %d, but must be from 0 (the default) to %d", o->threads,
                 MHA_MAX_THREADS);
     problem->threads = o->threads;
-    MHA_TRY(read_sizes(problem, q, k, v));
+    MHA_TRY(read_sizes(problem, q, k, v, o->block_table != NULL));
     MHA_TRY(bind_packing(problem, o));
     MHA_TRY(bind_rows(&problem->q, q, "q", problem, problem->dim, MHA_FLOATS, MHA_EXACT_INPUT));
     MHA_TRY(bind_block_table(problem, k, o));
@@ -226,10 +228,6 @@ static mha_status check_starts(const mha_view *starts, const char *name, int64_t
 }
 
 static mha_status check_sequence(const mha_problem *p, int64_t index) {
-    if (p->q_offsets.given)
-        MHA_TRY(check_offset("an entry of q_offsets", mha_sequence_entry(p, &p->q_offsets, index)));
-    if (!p->kv_lens.given)
-        return MHA_OK;
     const int64_t length = mha_sequence_entry(p, &p->kv_lens, index);
     const int64_t keys = mha_sequence_at(p, index).keys;
     MHA_REQUIRE(length >= 0 && length <= keys,
@@ -246,14 +244,20 @@ static mha_status check_sequence(const mha_problem *p, int64_t index) {
     return MHA_OK;
 }
 
+mha_status mha_problem_check_offsets(const mha_problem *problem) {
+    const mha_view *offsets = &problem->q_offsets;
+    for (int64_t index = 0; offsets->given && index < problem->batch.count; index++)
+        MHA_TRY(check_offset("an entry of q_offsets", mha_sequence_entry(problem, offsets, index)));
+    return MHA_OK;
+}
+
 mha_status mha_problem_check_indices(const mha_problem *problem) {
     const int64_t sequences = problem->batch.count;
     MHA_TRY(check_starts(&problem->q_starts, "q_starts", sequences, problem->queries));
     MHA_TRY(check_starts(&problem->kv_starts, "kv_starts", sequences, problem->keys));
-    if (problem->q_offsets.given || problem->kv_lens.given)
-        for (int64_t index = 0; index < sequences; index++)
-            MHA_TRY(check_sequence(problem, index));
-    return MHA_OK;
+    for (int64_t index = 0; problem->kv_lens.given && index < sequences; index++)
+        MHA_TRY(check_sequence(problem, index));
+    return mha_problem_check_offsets(problem);
 }
 
 mha_status mha_gradients_init(mha_gradient_views *views, const mha_problem *problem,

@@ -47,6 +47,7 @@ mha_status mha_problem_init(mha_problem *problem, const mha_tensor *q, const mha
 
 /* Checks the contents of lengths, offsets, starts and block table, in host memory. */
 mha_status mha_problem_check_indices(const mha_problem *problem);
+mha_status mha_problem_check_offsets(const mha_problem *problem); /* the offsets alone */
 
 /* The batch axes of tensors with a query axis, and of those with a key axis: none when packed. */
 MHA_INLINE const mha_batch *mha_query_batch(const mha_problem *problem) {

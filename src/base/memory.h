@@ -40,6 +40,7 @@ void mha_block_free(mha_block *block);
 typedef enum mha_scratch_slot {
     MHA_SCRATCH_LAYER,
     MHA_SCRATCH_MATMUL,
+    MHA_SCRATCH_CACHE,
     MHA_SCRATCH_MASK,
     MHA_SCRATCH_CORE,
     MHA_SCRATCH_INSPECT,

@@ -191,3 +191,20 @@ mha_status mha_check_indices(const mha_view *list, int64_t count, const char *na
     }
     return MHA_OK;
 }
+
+void mha_tensor_zero(const mha_tensor *tensor) {
+    const int64_t size = mha_element_size(tensor->dtype);
+    const int last = tensor->rank - 1;
+    const bool dense_rows = last >= 0 && tensor->strides[last] == 1;
+    const int outer = dense_rows ? last : tensor->rank;
+    int64_t runs = is_empty(tensor) ? 0 : 1;
+    for (int axis = 0; axis < outer; axis++)
+        runs *= tensor->shape[axis];
+    for (int64_t run = 0; run < runs; run++) {
+        int64_t offset = 0;
+        for (int64_t axis = outer - 1, rest = run; axis >= 0; rest /= tensor->shape[axis--])
+            offset += rest % tensor->shape[axis] * tensor->strides[axis];
+        memset((char *)tensor->data + offset * size, 0,
+               (size_t)((dense_rows ? tensor->shape[last] : 1) * size));
+    }
+}

@@ -71,6 +71,9 @@ mha_status mha_view_bind(mha_view *view, const mha_tensor *tensor, const char *n
 mha_status mha_check_indices(const mha_view *list, int64_t count, const char *name, int64_t low,
                              int64_t high);
 
+/* Sets every element of a checked float tensor to 0. */
+void mha_tensor_zero(const mha_tensor *tensor);
+
 MHA_INLINE int64_t mha_list_at(const mha_view *list, int64_t index) {
     return mha_load_index(list->data + index * list->column, list->dtype);
 }

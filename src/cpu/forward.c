@@ -2,29 +2,11 @@
 
 #include "base/memory.h"
 #include "base/status.h"
-#include "cpu/sweep.h"
-#include "cpu/threads.h"
 
-#define SPLIT_KEYS 512
 #define MOST_TASK_ROWS 256
 #define TASKS_A_WORKER 6
 
-typedef struct plan {
-    const mha_pass *pass;
-    mha_sweep_layout layout;
-    int64_t task_rows;
-    int64_t parts; /* tasks for each KV head: blocks of rows, or chunks of keys */
-    char *workers;
-
-    /* The results of chunks, which wait for their merge. */
-    mha_range *chunks;      /* for each sequence */
-    int64_t *first_partial; /* for each sequence; they lie as [kv_head][chunk][row] from there */
-    mha_softmax *partial_softmaxes;
-    char *partial_outputs;
-    int64_t partial_stride;
-    char *merge_factors; /* for each worker, a real for each chunk */
-    int64_t factor_bytes;
-} plan;
+typedef mha_forward plan;
 
 double mha_sequence_work(const mha_problem *problem, const mha_sequence *sequence) {
     const mha_range keys = mha_visible_keys(problem, sequence, sequence->queries / 2);
@@ -46,7 +28,8 @@ int64_t mha_rows_a_task(int64_t rows, int64_t width, int64_t most, int64_t units
 /* The chunks of keys that a sequence is split into, as a range of chunk numbers; maybe none. */
 static mha_range chunks_of(const mha_pass *pass, const mha_sequence *s) {
     const mha_problem *p = pass->problem;
-    if (s->queries == 0 || s->queries * p->group > MHA_SPLIT_ROWS || s->valid_keys <= SPLIT_KEYS)
+    if (s->queries == 0 || s->queries * p->group > MHA_SPLIT_ROWS ||
+        s->valid_keys <= MHA_SPLIT_KEYS)
         return (mha_range){0, 0};
     mha_range keys = {mha_visible_keys(p, s, 0).begin, mha_visible_keys(p, s, s->queries - 1).end};
     if (p->mask.given) {
@@ -59,7 +42,7 @@ static mha_range chunks_of(const mha_pass *pass, const mha_sequence *s) {
     }
     if (mha_range_is_empty(keys))
         return (mha_range){0, 0};
-    return (mha_range){keys.begin / SPLIT_KEYS, mha_ceil_div(keys.end, SPLIT_KEYS)};
+    return (mha_range){keys.begin / MHA_SPLIT_KEYS, mha_ceil_div(keys.end, MHA_SPLIT_KEYS)};
 }
 
 static mha_sweep sweep_for(const plan *job, int64_t unit, int worker) {
@@ -124,8 +107,9 @@ static void run_part(void *argument, int64_t task, int worker) {
         mha_sweep_rows(&sweep, first, sweep.by_row ? rows : mha_min(job->task_rows, rows - first));
         mha_sweep_run(&sweep, mha_sweep_finish, NULL);
     } else if (part < chunks) {
-        const int64_t begin = (job->chunks[sweep.head.sequence.index].begin + part) * SPLIT_KEYS;
-        sweep.keys = (mha_range){begin, mha_min(begin + SPLIT_KEYS, sweep.keys.end)};
+        const int64_t begin =
+            (job->chunks[sweep.head.sequence.index].begin + part) * MHA_SPLIT_KEYS;
+        sweep.keys = (mha_range){begin, mha_min(begin + MHA_SPLIT_KEYS, sweep.keys.end)};
         mha_sweep_rows(&sweep, 0, rows);
         mha_sweep_run(&sweep, chunks == 1 ? mha_sweep_finish : keep_partial,
                       &(chunk_task){job, part});
@@ -197,7 +181,7 @@ typedef struct survey {
 static survey survey_sequences(const plan *job) {
     const mha_problem *p = job->pass->problem;
     const bool alike = !p->q_starts.given && !p->kv_lens.given && !p->q_offsets.given &&
-                       (p->keys <= SPLIT_KEYS || p->queries * p->group > MHA_SPLIT_ROWS);
+                       (p->keys <= MHA_SPLIT_KEYS || p->queries * p->group > MHA_SPLIT_ROWS);
     survey all = {0};
     for (int64_t index = 0; index < (alike ? 1 : p->batch.count); index++) {
         const mha_sequence s = mha_sequence_at(p, index);
@@ -218,7 +202,7 @@ static survey survey_sequences(const plan *job) {
     return all;
 }
 
-static mha_status allocate(plan *job, const survey *all, mha_team team) {
+static mha_status allocate(plan *job, const survey *all) {
     const mha_kernels *kernels = job->pass->kernels;
     const int64_t sequences = all->chunks ? job->pass->problem->batch.count : 0;
     job->layout = mha_sweep_layout_for(
@@ -226,8 +210,8 @@ static mha_status allocate(plan *job, const survey *all, mha_team team) {
     job->partial_stride = mha_whole_vectors(kernels, job->pass->problem->value_dim);
     job->factor_bytes = mha_round_up(all->chunks * kernels->real_size, MHA_CACHE_LINE);
     int64_t bytes = 0;
-    mha_reserve(&bytes, team.workers, job->layout.bytes);
-    const int64_t factors = mha_reserve(&bytes, team.workers, job->factor_bytes);
+    mha_reserve(&bytes, job->team.workers, job->layout.bytes);
+    const int64_t factors = mha_reserve(&bytes, job->team.workers, job->factor_bytes);
     const int64_t chunks = mha_reserve(&bytes, sequences, sizeof(mha_range));
     const int64_t firsts = mha_reserve(&bytes, sequences, sizeof(int64_t));
     const int64_t softmaxes = mha_reserve(&bytes, all->partials, sizeof(mha_softmax));
@@ -245,28 +229,33 @@ static mha_status allocate(plan *job, const survey *all, mha_team team) {
     return MHA_OK;
 }
 
-mha_status mha_cpu_forward(const mha_pass *pass) {
+mha_status mha_forward_prepare(mha_forward *job, const mha_pass *pass) {
     const mha_problem *p = pass->problem;
     const int64_t units = mha_size_product(p->batch.count, p->kv_heads);
-    plan job = {.pass = pass};
-    const survey all = survey_sequences(&job);
-    mha_team team = mha_team_for(p->threads, all.work);
+    *job = (plan){.pass = pass};
+    if (units == 0 || p->heads == 0 || p->queries == 0)
+        return MHA_OK;
+    const survey all = survey_sequences(job);
+    job->team = mha_team_for(p->threads, all.work);
 
     /* A task's queries and outputs should stay in L2. */
     const int64_t row_bytes = (p->dim + p->value_dim) * pass->kernels->real_size;
     const int64_t most_rows = mha_clamp((INT64_C(192) << 10) / row_bytes, 64, MOST_TASK_ROWS);
-    job.task_rows =
-        mha_rows_a_task(all.unsplit_rows, pass->kernels->panel, most_rows, units, team.workers);
-    job.parts = mha_max(mha_ceil_div(all.unsplit_rows, job.task_rows), all.chunks);
-    const int64_t tasks = mha_size_product(units, job.parts);
-    team = mha_team_limit(team, tasks);
-    MHA_TRY(allocate(&job, &all, team));
+    job->task_rows = mha_rows_a_task(all.unsplit_rows, pass->kernels->panel, most_rows, units,
+                                     job->team.workers);
+    job->parts = mha_max(mha_ceil_div(all.unsplit_rows, job->task_rows), all.chunks);
+    job->tasks = mha_size_product(units, job->parts);
+    job->team = mha_team_limit(job->team, job->tasks);
+    job->partials = all.partials;
+    return allocate(job, &all);
+}
 
-    mha_parallel(team, tasks, run_part, &job);
-    if (all.partials) {
-        const double work = (double)all.partials * (double)(4 * p->value_dim + 256);
-        mha_parallel(mha_team_limit(mha_team_for(p->threads, work), team.workers), units,
-                     merge_chunks, &job);
+void mha_forward_run(mha_forward *job) {
+    const mha_problem *p = job->pass->problem;
+    mha_parallel(job->team, job->tasks, run_part, job);
+    if (job->partials) {
+        const double work = (double)job->partials * (double)(4 * p->value_dim + 256);
+        mha_parallel(mha_team_limit(mha_team_for(job->team.threads, work), job->team.workers),
+                     p->batch.count * p->kv_heads, merge_chunks, job);
     }
-    return MHA_OK;
 }

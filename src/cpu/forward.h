@@ -2,14 +2,37 @@
 #ifndef MHA_CPU_FORWARD_H
 #define MHA_CPU_FORWARD_H
 
-#include "cpu/panel.h"
+#include "cpu/sweep.h"
+#include "cpu/threads.h"
 
 /* A KV head with no more rows than this cannot occupy many cores, so its keys are split instead.
  * The choice rests on the sequence alone, never on threads or batch, which keeps the bits fixed. */
 #define MHA_SPLIT_ROWS 64
+#define MHA_SPLIT_KEYS 512 /* in a chunk */
 
-/* Writes `out`, `lse` and `normalizer`. It fails only before it writes. */
-mha_status mha_cpu_forward(const mha_pass *pass);
+typedef struct mha_forward {
+    const mha_pass *pass;
+    mha_sweep_layout layout;
+    mha_team team;
+    int64_t tasks, task_rows;
+    int64_t parts; /* tasks for each KV head: blocks of rows, or chunks of keys */
+    char *workers;
+
+    /* The results of chunks, which wait for their merge. */
+    int64_t partials;
+    mha_range *chunks;      /* for each sequence */
+    int64_t *first_partial; /* for each sequence; they lie as [kv_head][chunk][row] from there */
+    mha_softmax *partial_softmaxes;
+    char *partial_outputs;
+    int64_t partial_stride;
+    char *merge_factors; /* for each worker, a real for each chunk */
+    int64_t factor_bytes;
+} mha_forward;
+
+mha_status mha_forward_prepare(mha_forward *job, const mha_pass *pass);
+
+/* Writes `out`, `lse` and `normalizer`. */
+void mha_forward_run(mha_forward *job);
 
 /* An estimate of a sequence's multiply-adds, for choosing a team. */
 double mha_sequence_work(const mha_problem *problem, const mha_sequence *sequence);

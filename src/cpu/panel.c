@@ -8,8 +8,8 @@ mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem) {
     pass->problem = problem;
     MHA_TRY(mha_kernels_for(problem->dtype, &pass->products));
     pass->kernels = pass->products->unpaired;
-    if (problem->k.dtype == MHA_I8)
-        pass->products = pass->kernels; /* bf16 would round the scaled rows again */
+    if (problem->k.dtype != problem->dtype)
+        pass->products = pass->kernels; /* pairing would round the keys */
     /* A tile's scores should leave room in L1 for the panel's queries and outputs. */
     pass->tile_keys = pass->kernels->panel * pass->kernels->real_size > 64 ? 96 : 128;
     pass->hides_pairs =
@@ -202,8 +202,10 @@ mha_operand mha_key_operand(const mha_head *head, const mha_view *view, const mh
     /* Rows that lie far apart fall into few sets of the CPU's cache. */
     const bool scattered = view->row != rows->columns * view->column;
     mha_operand operand = {rows->start[0], view->row, cell};
-    if (!holds_cells || head->pass->problem->block_table.given ||
-        (reused && (scattered || across_rows))) {
+    bool one_stride = true;
+    for (int64_t i = 1; head->pass->problem->block_table.given && i < rows->count; i++)
+        one_stride &= rows->start[i] - rows->start[i - 1] == view->row;
+    if (!holds_cells || !one_stride || (reused && (scattered || across_rows))) {
         const int64_t stride = mha_padded_stride(
             products, across_rows ? rows->columns : mha_cells(products, rows->columns));
         (across_rows ? products->pack_stacked : products->pack_rows)(buffer, stride, rows);

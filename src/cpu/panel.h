@@ -37,6 +37,17 @@ void mha_panel_init(mha_panel *panel, const mha_head *head, int64_t first, int64
 /* The same, once the caller has set `rows` and their entries in `head` and `query`. */
 void mha_panel_describe(mha_panel *panel, const mha_head *head);
 
+/* The tile that holds `key`, on a grid of `size` keys from `origin`, cut to the keys `seen`. */
+MHA_INLINE mha_range mha_tile_around(int64_t key, int64_t origin, int64_t size, mha_range seen) {
+    const int64_t begin = key - origin < size ? origin : key - (key - origin) % size;
+    return mha_range_overlap((mha_range){begin, begin + size}, seen);
+}
+
+/* Paired keys always start on an even one, so that a pair is the same for every panel. */
+MHA_INLINE mha_range mha_whole_cells(const mha_pass *pass, mha_range keys) {
+    return (mha_range){pass->products->paired ? keys.begin & ~1 : keys.begin, keys.end};
+}
+
 /* The keys of `tile` that are worth scoring: maybe none. Pairs of keys stay whole. */
 mha_range mha_panel_keys(const mha_panel *panel, const mha_head *head, mha_range tile);
 

@@ -77,13 +77,6 @@ static void weigh_tile(const mha_sweep *sweep, int64_t index, const mha_tile *ti
         pass->kernels->drop(tile, pass->problem->dropout, 1);
 }
 
-/* The tile of `size` keys on the sweep's grid that starts at or before `key`, within `seen`. */
-static mha_range tile_at(const mha_sweep *sweep, int64_t key, int64_t size, mha_range seen) {
-    const int64_t offset = key - sweep->keys.begin;
-    const int64_t begin = offset < size ? sweep->keys.begin : key - offset % size;
-    return mha_range_overlap((mha_range){begin, begin + size}, seen);
-}
-
 static void sweep_few_rows(const mha_sweep *sweep) {
     const mha_head *head = &sweep->head;
     const mha_problem *p = head->pass->problem;
@@ -98,7 +91,7 @@ static void sweep_few_rows(const mha_sweep *sweep) {
     clear_outputs(sweep, 0);
 
     for (int64_t key = seen.begin; key < seen.end;) {
-        const mha_range span = tile_at(sweep, key, MHA_MAX_TILE_KEYS, seen);
+        const mha_range span = mha_tile_around(key, sweep->keys.begin, MHA_MAX_TILE_KEYS, seen);
         key = span.end;
         const mha_tile tile = {panel,
                                sweep->memory + sweep->layout->scores,
@@ -201,13 +194,11 @@ static void sweep_panels(const mha_sweep *sweep) {
         mha_pack_queries(mha_sweep_part(sweep, index, sweep->layout->queries), panel, &sweep->head);
         reset_softmax(sweep, index);
     }
-    if (pass->products->paired)
-        seen.begin &= ~1;
-    seen = mha_range_overlap(seen, sweep->keys);
+    seen = mha_range_overlap(mha_whole_cells(pass, seen), sweep->keys);
 
     uint64_t started = 0; /* a bit for each panel */
     for (int64_t key = seen.begin; key < seen.end;) {
-        key_tile shared = {.span = tile_at(sweep, key, pass->tile_keys, seen)};
+        key_tile shared = {.span = mha_tile_around(key, sweep->keys.begin, pass->tile_keys, seen)};
         key = shared.span.end;
         shared.ahead = mha_min(seen.end - key, pass->tile_keys);
         for (int64_t index = 0; index < sweep->panel_count; index++) {

@@ -169,14 +169,16 @@ static void add_rows(const mha_rows *rows, const void *reals, int64_t stride) {
 MHA_INLINE void dot_rows_as(double *dots, const mha_rows a, const mha_rows b, int format) {
     for (int64_t row = 0; row < a.count; row++) {
         vec sum = vec_zero();
-        for (int64_t column = 0; column < a.columns; column += LANES)
-            sum = vec_fma(load_row_checked(&a, row, column, format),
-                          load_row_checked(&b, row, column, format), sum);
+        for (int64_t column = 0; column < a.columns; column += LANES) {
+            const vec x = load_row_checked(&a, row, column, format);
+            sum = vec_fma(x, vec_keep(x != 0, load_row_checked(&b, row, column, format)), sum);
+        }
         dots[row] += vec_sum_lanes(sum);
     }
 }
 
-/* dots[i] += a[i] . b[i] */
+/* dots[i] += a[i] . b[i]. Where a is 0, as a hidden weight is, b may hold anything: the gradient
+ * of log(weights) is infinite there. */
 static void dot_rows(double *dots, const mha_rows *a, const mha_rows *b) {
     const int format = format_of(a) == format_of(b) ? format_of(a) : SCATTERED;
     WITH_FLOAT_FORMAT(format, dot_rows_as, dots, *a, *b);

@@ -1,0 +1,171 @@
+#include "cpu/backward.h"
+
+#include "base/memory.h"
+#include "base/status.h"
+#include "cpu/forward.h"
+
+#define MOST_BLOCK_ROWS 256
+#define MOST_TASK_KEYS 1024
+#define SPLIT_COST 1.45
+
+/* A worker's sums for k and v may take this much; a longer head is split. */
+#define MOST_SUM_BYTES (INT64_C(22) << 20)
+
+static bool sweep_unit(mha_backward *job, int64_t unit, int worker, mha_range keys) {
+    const mha_problem *p = job->pass.problem;
+    const int64_t units_a_sequence = p->kv_heads / job->unit_heads;
+    bool finite = true;
+    for (int64_t member = 0; member < job->unit_sequences * job->unit_heads; member++) {
+        const mha_head head = {
+            &job->pass, mha_sequence_at(p, unit / units_a_sequence + member / job->unit_heads),
+            unit % units_a_sequence + member % job->unit_heads};
+        finite &= mha_backward_sweep(&(mha_backward_task){
+            .setup = &job->setup,
+            .head = head,
+            .memory = job->workers + worker * job->setup.bytes,
+            .rows = {0, mha_head_rows(&head)},
+            .keys = mha_range_overlap(keys, (mha_range){0, head.sequence.keys}),
+            .owns_rows = !job->split,
+            .owns_keys = true});
+    }
+    return finite;
+}
+
+static bool sweep_rows(mha_backward *job, int64_t task, int worker) {
+    const mha_problem *p = job->pass.problem;
+    const int64_t unit = task / job->row_parts;
+    const mha_head head = {&job->pass, mha_sequence_at(p, unit / p->kv_heads), unit % p->kv_heads};
+    const int64_t first = (job->row_parts - 1 - task % job->row_parts) * job->setup.block_rows;
+    return mha_backward_sweep(&(mha_backward_task){
+        .setup = &job->setup,
+        .head = head,
+        .memory = job->workers + worker * job->setup.bytes,
+        .rows = {first, mha_min(first + job->setup.block_rows, mha_head_rows(&head))},
+        .keys = {0, head.sequence.keys},
+        .owns_rows = true});
+}
+
+static int64_t task_count(const mha_backward *job) {
+    const mha_problem *p = job->pass.problem;
+    return mha_size_product(job->units, job->key_parts) +
+           mha_size_product(p->batch.count * p->kv_heads, job->row_parts);
+}
+
+static void run_task(void *argument, int64_t task, int worker) {
+    mha_backward *job = argument;
+    const int64_t key_tasks = job->units * job->key_parts;
+    bool finite = true;
+    if (task < key_tasks) {
+        const int64_t first = task % job->key_parts * job->task_keys;
+        finite = sweep_unit(job, task / job->key_parts, worker,
+                            (mha_range){first, first + job->task_keys});
+    } else {
+        finite = sweep_rows(job, task - key_tasks, worker);
+    }
+    if (!finite)
+        atomic_store(&job->all_finite, false);
+}
+
+static void group_units(mha_backward *job) {
+    const mha_problem *p = job->pass.problem;
+    const mha_view *mask = &job->setup.gradients.mask;
+    job->unit_sequences = job->unit_heads = 1;
+    for (int axis = 0; mask->given && axis < p->batch.rank; axis++)
+        if (p->batch.shape[axis] > 1 && mask->batch[axis] == 0)
+            job->unit_sequences = mha_max(p->batch.count, 1);
+    if (mask->given && mask->head == 0)
+        job->unit_heads = mha_max(p->kv_heads, 1);
+    job->units =
+        mha_size_product(p->batch.count / job->unit_sequences, p->kv_heads / job->unit_heads);
+}
+
+static bool should_split(const mha_backward *job, int64_t keys) {
+    const mha_gradient_views *g = &job->setup.gradients;
+    if (g->mask.given && g->mask.column == 0)
+        return false; /* all keys add to one element */
+    const int64_t workers = job->team.workers;
+    const double whole_rounds = (double)mha_ceil_div(job->units, workers);
+    return whole_rounds > SPLIT_COST * (double)job->units / (double)workers ||
+           mha_key_sum_bytes(&job->setup, &job->pass, keys) > MOST_SUM_BYTES;
+}
+
+mha_status mha_backward_prepare(mha_backward *job, const mha_problem *problem,
+                                const mha_gradients *gradients) {
+    const mha_problem *p = problem;
+    mha_backward_setup *setup = &job->setup;
+    const mha_gradient_views *g = &setup->gradients;
+    MHA_TRY(mha_gradients_init(&setup->gradients, p, gradients));
+    MHA_TRY(mha_problem_check_indices(p));
+    MHA_TRY(mha_pass_init(&job->pass, p));
+    mha_backward_choose_tiles(setup, &job->pass);
+    job->tensors = gradients;
+
+    int64_t rows = 0;
+    int64_t keys = 0;
+    double work = 0;
+    for (int64_t index = 0; index < p->batch.count; index++) {
+        const mha_sequence s = mha_sequence_at(p, index);
+        rows = mha_max(rows, s.queries * p->group);
+        keys = mha_max(keys, s.keys);
+        work += 3 * mha_sequence_work(p, &s);
+    }
+    job->team = mha_team_for(p->threads, work);
+    group_units(job);
+    job->split = should_split(job, keys);
+
+    const int64_t row_bytes = (3 * p->dim + 2 * p->value_dim) * job->pass.kernels->real_size;
+    const int64_t most_rows = mha_clamp((INT64_C(256) << 10) / row_bytes, 64, MOST_BLOCK_ROWS);
+    const int workers = job->split ? job->team.workers : 1;
+    setup->block_rows = mha_rows_a_task(rows, setup->panel_rows, most_rows,
+                                        mha_max(p->batch.count * p->kv_heads, 1), workers);
+    job->key_parts = 1;
+    job->task_keys = keys;
+    job->row_parts = 0;
+    if (job->split) {
+        job->task_keys = mha_rows_a_task(keys, job->pass.tile_keys, MOST_TASK_KEYS,
+                                         mha_max(job->units, 1), workers);
+        const bool by_keys = g->k.given || g->v.given || g->mask.given;
+        job->key_parts = by_keys ? mha_ceil_div(keys, job->task_keys) : 0;
+        job->row_parts = g->q.given || g->sinks.given ? mha_ceil_div(rows, setup->block_rows) : 0;
+    }
+    job->team = mha_team_limit(job->team, task_count(job));
+    mha_backward_lay_out(setup, &job->pass, job->task_keys);
+
+    const int64_t query_rows = (p->q_starts.given ? 1 : p->batch.count) * p->heads * p->queries;
+    int64_t bytes = 0;
+    mha_reserve(&bytes, job->team.workers, setup->bytes);
+    const int64_t sink_terms = mha_reserve(&bytes, g->sinks.given ? query_rows : 0, sizeof(double));
+    MHA_TRY(mha_scratch(MHA_SCRATCH_CORE, bytes, &job->workers));
+    setup->sink_terms = (double *)(job->workers + sink_terms);
+    return MHA_OK;
+}
+
+static void sum_sink_terms(const mha_backward *job) {
+    const mha_problem *p = job->pass.problem;
+    const mha_view *sinks = &job->setup.gradients.sinks;
+    mha_tensor_zero(job->tensors->sinks);
+    for (int64_t index = 0; index < p->batch.count; index++) {
+        const mha_sequence s = mha_sequence_at(p, index);
+        for (int64_t head = 0; head < p->heads; head++) {
+            char *total = mha_query_row(p, sinks, &s, head, 0);
+            double sum = mha_load_number(total, sinks->dtype);
+            for (int64_t query = 0; query < s.queries; query++)
+                sum += *mha_sink_term(&job->setup, p, &s, head, query);
+            mha_store_number(total, sinks->dtype, sum);
+        }
+    }
+}
+
+void mha_backward_run(mha_backward *job) {
+    /* A NaN may have come from behind a mask, as 0 * NaN; then all is done again, with care. */
+    for (job->setup.careful = false;; job->setup.careful = true) {
+        if (job->tensors->mask)
+            mha_tensor_zero(job->tensors->mask);
+        atomic_init(&job->all_finite, true);
+        mha_parallel(job->team, task_count(job), run_task, job);
+        if (atomic_load(&job->all_finite) || job->setup.careful || !job->pass.hides_pairs)
+            break;
+    }
+    if (job->tensors->sinks)
+        sum_sink_terms(job);
+}

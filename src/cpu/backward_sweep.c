@@ -1,0 +1,400 @@
+#include "cpu/backward_sweep.h"
+
+#include "base/memory.h"
+#include "cpu/scalar_softmax.h"
+
+void mha_backward_choose_tiles(mha_backward_setup *setup, mha_pass *pass) {
+    /* A panel's rows are the depth of the products for dK and dV, which wants to be long; two
+     * tiles have to share L1. */
+    setup->panel_rows = mha_max(pass->kernels->panel, 32);
+    pass->tile_keys = 96;
+}
+
+/* A gradient of reals in whole vectors can hold its own sums. */
+static bool sums_in_place(const mha_kernels *kernels, const mha_view *view, int64_t columns) {
+    return view->dtype == kernels->real && view->column == kernels->real_size &&
+           columns == mha_whole_vectors(kernels, columns) &&
+           (uintptr_t)view->data % (uintptr_t)kernels->real_size == 0;
+}
+
+static int64_t sum_row_bytes(const mha_kernels *kernels, const mha_view *view, int64_t columns) {
+    if (!view->given || sums_in_place(kernels, view, columns))
+        return 0;
+    return mha_padded_stride(kernels, columns) * kernels->real_size;
+}
+
+int64_t mha_key_sum_bytes(const mha_backward_setup *setup, const mha_pass *pass, int64_t keys) {
+    return mha_size_product(
+        keys, sum_row_bytes(pass->kernels, &setup->gradients.k, pass->problem->dim) +
+                  sum_row_bytes(pass->kernels, &setup->gradients.v, pass->problem->value_dim));
+}
+
+void mha_backward_lay_out(mha_backward_setup *setup, const mha_pass *pass, int64_t keys) {
+    const mha_problem *p = pass->problem;
+    const mha_kernels *kernels = pass->kernels;
+    const int64_t row_bytes = setup->panel_rows * kernels->real_size;
+    const int64_t dim = mha_padded_stride(kernels, p->dim);
+    const int64_t value_dim = mha_padded_stride(kernels, p->value_dim);
+    const int64_t panels = setup->block_rows / setup->panel_rows;
+    mha_backward_setup *at = setup;
+    at->bytes = at->panel_bytes = 0;
+    at->queries = mha_reserve(&at->panel_bytes, p->dim, row_bytes);
+    at->d_out = mha_reserve(&at->panel_bytes, p->value_dim, row_bytes);
+    at->stacked_queries = mha_reserve(&at->panel_bytes, dim, row_bytes);
+    at->stacked_d_out = mha_reserve(&at->panel_bytes, value_dim, row_bytes);
+    at->d_queries = mha_reserve(&at->panel_bytes, p->dim, row_bytes);
+    at->top = mha_reserve(&at->panel_bytes, 1, row_bytes);
+    at->inverse = mha_reserve(&at->panel_bytes, 1, row_bytes);
+    at->delta = mha_reserve(&at->panel_bytes, 1, row_bytes);
+    at->scores = mha_reserve(&at->bytes, pass->tile_keys, row_bytes);
+    at->d_scores = mha_reserve(&at->bytes, pass->tile_keys, row_bytes);
+    at->spare = mha_reserve(&at->bytes, pass->tile_keys, row_bytes);
+    at->slopes = mha_reserve(&at->bytes, pass->tile_keys, row_bytes);
+    at->d_weights = mha_reserve(&at->bytes, pass->tile_keys, row_bytes);
+    at->few_queries = mha_reserve(&at->bytes, dim, MHA_FEW_ROWS * kernels->real_size);
+    at->per_panel = mha_reserve(&at->bytes, panels, at->panel_bytes);
+    at->panels = mha_reserve(&at->bytes, panels, sizeof(mha_panel));
+    at->keys = mha_reserve(&at->bytes, 1, mha_key_buffer_bytes(pass, p->dim));
+    at->stacked_keys = mha_reserve(&at->bytes, 1, mha_key_buffer_bytes(pass, p->dim));
+    at->values = mha_reserve(&at->bytes, 1, mha_key_buffer_bytes(pass, p->value_dim));
+    at->key_sums = mha_reserve(&at->bytes, keys, sum_row_bytes(kernels, &at->gradients.k, p->dim));
+    at->value_sums =
+        mha_reserve(&at->bytes, keys, sum_row_bytes(kernels, &at->gradients.v, p->value_dim));
+}
+
+/* The sums for the gradient of k or v, from the task's first key on. NULL if it is not wanted. */
+typedef struct key_sums {
+    char *reals;
+    int64_t stride, columns;
+} key_sums;
+
+typedef struct sweep {
+    const mha_backward_task *task;
+    const mha_backward_setup *at;
+    const mha_head *head;
+    const mha_pass *pass;
+    const mha_problem *problem;
+    key_sums d_keys, d_values;
+    bool wants_queries, wants_mask;
+    bool finite;
+
+    mha_range span; /* of the tile of keys at hand */
+    mha_operand keys, stacked_keys, values;
+} sweep;
+
+static char *shared_part(const sweep *s, int64_t part) {
+    return s->task->memory + part;
+}
+
+static char *panel_part(const sweep *s, int64_t index, int64_t part) {
+    return s->task->memory + s->at->per_panel + index * s->at->panel_bytes + part;
+}
+
+static mha_panel *panel_at(const sweep *s, int64_t index) {
+    return (mha_panel *)shared_part(s, s->at->panels) + index;
+}
+
+static bool has_few_rows(const sweep *s) {
+    return mha_head_rows(s->head) <= MHA_FEW_ROWS;
+}
+
+static key_sums start_key_sums(const sweep *s, const mha_view *view, int64_t columns,
+                               int64_t part) {
+    const mha_kernels *kernels = s->pass->kernels;
+    const mha_range keys = s->task->keys;
+    if (!s->task->owns_keys || !view->given || columns == 0 || mha_range_is_empty(keys))
+        return (key_sums){0};
+    key_sums sums = {shared_part(s, part), mha_padded_stride(kernels, columns), columns};
+    if (sums_in_place(kernels, view, columns)) {
+        sums.reals =
+            mha_key_row(s->problem, view, &s->head->sequence, s->head->kv_head, keys.begin);
+        sums.stride = view->row / kernels->real_size;
+    }
+    for (int64_t key = 0; key < keys.end - keys.begin; key++)
+        memset(mha_reals_at(kernels, sums.reals, key * sums.stride), 0,
+               (size_t)(mha_whole_vectors(kernels, columns) * kernels->real_size));
+    return sums;
+}
+
+static void finish_key_sums(sweep *s, const mha_view *view, key_sums sums, double scale) {
+    const mha_kernels *kernels = s->pass->kernels;
+    const mha_range keys = s->task->keys;
+    mha_key_addresses room;
+    for (int64_t key = keys.begin; sums.reals && key < keys.end; key += MHA_MAX_TILE_KEYS) {
+        mha_rows rows =
+            mha_key_rows(&room, s->head, view, sums.columns,
+                         (mha_range){key, mha_min(key + MHA_MAX_TILE_KEYS, keys.end)}, 0);
+        for (int64_t i = 0; i < rows.count; i++)
+            room.scales[i] = scale;
+        rows.scales = room.scales;
+        s->finite &= kernels->store_rows(
+            &rows, mha_reals_at(kernels, sums.reals, (key - keys.begin) * sums.stride), sums.stride,
+            NULL);
+    }
+}
+
+/* Reads each row's softmax, and computes its delta. */
+static void start_rows(const sweep *s, int64_t index, const mha_rows *d_out) {
+    const mha_problem *p = s->problem;
+    const mha_kernels *kernels = s->pass->kernels;
+    const mha_gradient_views *g = &s->at->gradients;
+    const mha_sequence *sequence = &s->head->sequence;
+    const mha_panel *panel = panel_at(s, index);
+    char *start[2][MHA_MAX_LANES];
+    double deltas[MHA_MAX_LANES] = {0};
+    const mha_rows out = mha_panel_rows(start[0], panel, s->head, &p->out, p->value_dim);
+    kernels->dot_rows(deltas, &out, d_out);
+    if (g->weights.given) {
+        const mha_rows weights =
+            mha_panel_key_columns(start[0], panel, s->head, &p->weights, panel->seen);
+        const mha_rows d_weights =
+            mha_panel_key_columns(start[1], panel, s->head, &g->weights, panel->seen);
+        kernels->dot_rows(deltas, &weights, &d_weights);
+    }
+    for (int64_t lane = 0; lane < panel->lanes; lane++) {
+        const int64_t head = panel->head[lane];
+        const int64_t query = panel->query[lane];
+        const mha_softmax softmax =
+            mha_load_softmax(mha_query_row(p, &p->normalizer, sequence, head, query),
+                             p->normalizer.column, p->normalizer.dtype);
+        const double inverse = mha_softmax_inverse(softmax.sum);
+        double delta = deltas[mha_min(lane, panel->rows - 1)];
+        if (g->lse.given)
+            delta -=
+                mha_load_number(mha_query_row(p, &g->lse, sequence, head, query), g->lse.dtype);
+        mha_set_real(kernels, panel_part(s, index, s->at->top), lane, softmax.top);
+        mha_set_real(kernels, panel_part(s, index, s->at->inverse), lane, inverse);
+        mha_set_real(kernels, panel_part(s, index, s->at->delta), lane, delta);
+        if (g->sinks.given && s->task->owns_rows) {
+            const double sink =
+                mha_load_number(mha_query_row(p, &p->sinks, sequence, head, 0), p->sinks.dtype);
+            *mha_sink_term(s->at, p, sequence, head, query) =
+                sink == -INFINITY ? 0 : -mha_softmax_rescale(sink, softmax.top) * inverse * delta;
+        }
+    }
+}
+
+static void start_panel(const sweep *s, int64_t index) {
+    const mha_problem *p = s->problem;
+    const mha_kernels *products = s->pass->products;
+    const mha_panel *panel = panel_at(s, index);
+    char *start[MHA_MAX_LANES];
+    const mha_rows d_out =
+        mha_panel_rows(start, panel, s->head, &s->at->gradients.out, p->value_dim);
+    start_rows(s, index, &d_out);
+    products->pack_panel(panel_part(s, index, s->at->d_out), panel->lanes, &d_out, 1);
+    if (s->d_values.reals)
+        products->pack_stacked(panel_part(s, index, s->at->stacked_d_out),
+                               mha_padded_stride(products, p->value_dim), &d_out);
+    if (has_few_rows(s))
+        mha_pack_few_queries(shared_part(s, s->at->few_queries), panel, s->head);
+    else
+        mha_pack_queries(panel_part(s, index, s->at->queries), panel, s->head);
+    if (s->d_keys.reals) {
+        const mha_rows queries = mha_panel_rows(start, panel, s->head, &p->q, p->dim);
+        products->pack_stacked(panel_part(s, index, s->at->stacked_queries),
+                               mha_padded_stride(products, p->dim), &queries);
+    }
+    if (s->wants_queries)
+        memset(panel_part(s, index, s->at->d_queries), 0,
+               (size_t)(p->dim * panel->lanes * products->real_size));
+}
+
+static void finish_panel(sweep *s, int64_t index) {
+    const mha_panel *panel = panel_at(s, index);
+    char *start[MHA_MAX_LANES];
+    double scales[MHA_MAX_LANES];
+    for (int64_t lane = 0; lane < panel->lanes; lane++)
+        scales[lane] = s->problem->scale;
+    mha_rows rows = mha_panel_rows(start, panel, s->head, &s->at->gradients.q, s->problem->dim);
+    rows.scales = scales;
+    s->finite &= s->pass->kernels->store_panel(&rows, panel_part(s, index, s->at->d_queries),
+                                               panel->lanes, NULL);
+}
+
+static void load_keys(sweep *s, bool reused) {
+    const mha_problem *p = s->problem;
+    mha_key_addresses room;
+    mha_rows rows = mha_key_rows(&room, s->head, &p->k, p->dim, s->span, 0);
+    s->stacked_keys =
+        mha_key_operand(s->head, &p->k, &rows, true, reused, shared_part(s, s->at->stacked_keys));
+    s->keys =
+        s->pass->products->paired
+            ? mha_key_operand(s->head, &p->k, &rows, false, reused, shared_part(s, s->at->keys))
+            : (mha_operand){s->stacked_keys.cells, s->stacked_keys.step, s->stacked_keys.row};
+    rows = mha_key_rows(&room, s->head, &p->v, p->value_dim, s->span, 0);
+    s->values =
+        mha_key_operand(s->head, &p->v, &rows, false, reused, shared_part(s, s->at->values));
+}
+
+/* The normalizer fits only the very bits that forward had, so few rows take its few-row path. */
+static void score_again(const sweep *s, int64_t index, const mha_tile *tile) {
+    const mha_problem *p = s->problem;
+    char *spare = shared_part(s, s->at->spare);
+    if (has_few_rows(s)) {
+        mha_key_addresses room;
+        const mha_tile by_row = {tile->panel, spare, s->pass->tile_keys, tile->keys, true, false};
+        mha_rows rows = mha_key_rows(&room, s->head, &p->k, p->dim, tile->keys, 0);
+        mha_score_few(&by_row, s->head, &rows, shared_part(s, s->at->few_queries));
+        rows = mha_buffer_rows(room.start, s->pass->kernels, spare, by_row.stride,
+                               tile->panel->rows, rows.count);
+        s->pass->kernels->pack_panel(tile->scores, tile->stride, &rows, 1);
+    } else {
+        mha_score_panel(tile, s->head,
+                        mha_skip_keys(s->pass, s->keys, false, tile->keys.begin - s->span.begin),
+                        panel_part(s, index, s->at->queries), (mha_prefetch){0});
+    }
+    mha_apply_rules(tile, s->head, spare, shared_part(s, s->at->slopes));
+}
+
+/* Leaves g W in the tile, and dS beside it. */
+static void differentiate_softmax(const sweep *s, int64_t index, const mha_tile *tile) {
+    const mha_kernels *kernels = s->pass->kernels;
+    const mha_view *d_weights = &s->at->gradients.weights;
+    const int64_t keys = tile->keys.end - tile->keys.begin;
+    const mha_tile_gradient gradient = {
+        panel_part(s, index, s->at->top), panel_part(s, index, s->at->inverse),
+        panel_part(s, index, s->at->delta), shared_part(s, s->at->d_scores),
+        d_weights->given ? shared_part(s, s->at->d_weights) : NULL};
+    if (s->problem->value_dim == 0)
+        memset(gradient.gradient, 0, (size_t)(keys * tile->stride * kernels->real_size));
+    else
+        s->pass->products->multiply(&(mha_product){
+            .c = gradient.gradient,
+            .c_stride = tile->stride,
+            .a = mha_skip_keys(s->pass, s->values, false, tile->keys.begin - s->span.begin),
+            .b = panel_part(s, index, s->at->d_out),
+            .b_stride = tile->stride,
+            .rows = keys,
+            .lanes = tile->panel->lanes,
+            .depth = mha_cells(s->pass->products, s->problem->value_dim)});
+    if (d_weights->given) {
+        char *start[MHA_MAX_LANES];
+        const mha_rows rows =
+            mha_panel_key_columns(start, tile->panel, s->head, d_weights, tile->keys);
+        kernels->pack_panel(shared_part(s, s->at->d_weights), tile->stride, &rows, 1);
+    }
+    kernels->softmax_gradient(tile, s->problem, &gradient);
+}
+
+static void add_to_mask(sweep *s, const mha_tile *tile) {
+    const mha_kernels *kernels = s->pass->kernels;
+    char *by_row = shared_part(s, s->at->spare);
+    char *start[MHA_MAX_LANES];
+    mha_rows rows = mha_buffer_rows(start, kernels, by_row, s->pass->tile_keys, tile->panel->rows,
+                                    tile->keys.end - tile->keys.begin);
+    s->finite &= kernels->store_panel(&rows, shared_part(s, s->at->d_scores), tile->stride, NULL);
+    rows = mha_panel_key_columns(start, tile->panel, s->head, &s->at->gradients.mask, tile->keys);
+    kernels->add_rows(&rows, by_row, s->pass->tile_keys);
+}
+
+/* sums[key] += the sum over the panel's rows of factors[key][row] * stacked[row]. */
+static void add_to_keys(const sweep *s, const mha_tile *tile, key_sums sums, const char *factors,
+                        const void *stacked) {
+    const mha_kernels *products = s->pass->products;
+    const int64_t keys = tile->keys.end - tile->keys.begin;
+    if (products->paired) {
+        char *start[MHA_MAX_TILE_KEYS];
+        const mha_rows rows =
+            mha_buffer_rows(start, products, factors, tile->stride, keys, tile->panel->rows);
+        products->pack_rows(shared_part(s, s->at->spare), tile->stride, &rows);
+        factors = shared_part(s, s->at->spare);
+    }
+    products->multiply(
+        &(mha_product){.c = mha_reals_at(products, sums.reals,
+                                         (tile->keys.begin - s->task->keys.begin) * sums.stride),
+                       .c_stride = sums.stride,
+                       .a = {factors, tile->stride * products->real_size, products->real_size},
+                       .b = stacked,
+                       .b_stride = mha_padded_stride(products, sums.columns),
+                       .rows = keys,
+                       .lanes = mha_whole_vectors(products, sums.columns),
+                       .depth = mha_cells(products, tile->panel->rows),
+                       .update = MHA_ADD,
+                       .guard = tile->careful ? MHA_GUARD_A : MHA_UNGUARDED});
+}
+
+static void differentiate_tile(sweep *s, int64_t index, mha_range keys) {
+    const mha_pass *pass = s->pass;
+    const mha_panel *panel = panel_at(s, index);
+    const mha_tile tile = {panel,         shared_part(s, s->at->scores), panel->lanes, keys, false,
+                           s->at->careful};
+    char *d_scores = shared_part(s, s->at->d_scores);
+    score_again(s, index, &tile);
+    differentiate_softmax(s, index, &tile);
+    if (s->d_values.reals)
+        add_to_keys(s, &tile, s->d_values, tile.scores, panel_part(s, index, s->at->stacked_d_out));
+    if (s->wants_mask)
+        add_to_mask(s, &tile);
+    if (s->problem->softcap > 0)
+        pass->kernels->multiply_elements(d_scores, shared_part(s, s->at->slopes),
+                                         (keys.end - keys.begin) * tile.stride);
+    if (s->d_keys.reals)
+        add_to_keys(s, &tile, s->d_keys, d_scores, panel_part(s, index, s->at->stacked_queries));
+    if (s->wants_queries)
+        pass->products->multiply(&(mha_product){
+            .c = panel_part(s, index, s->at->d_queries),
+            .c_stride = panel->lanes,
+            .a = mha_skip_keys(pass, s->stacked_keys, true, keys.begin - s->span.begin),
+            .b = mha_stack_tile(pass, &tile, d_scores, shared_part(s, s->at->spare)),
+            .b_stride = tile.stride,
+            .rows = s->problem->dim,
+            .lanes = panel->lanes,
+            .depth = mha_cells(pass->products, keys.end - keys.begin),
+            .update = MHA_ADD,
+            .guard = tile.careful ? MHA_GUARD_B : MHA_UNGUARDED});
+}
+
+static void sweep_block(sweep *s, int64_t first, int64_t end) {
+    const mha_pass *pass = s->pass;
+    int64_t panels = 0;
+    mha_range seen = {0, 0};
+    for (int64_t row = first; row < end; row += s->at->panel_rows) {
+        mha_panel *panel = panel_at(s, panels);
+        mha_panel_init(panel, s->head, row, mha_min(s->at->panel_rows, end - row));
+        if (s->task->owns_rows ||
+            !mha_range_is_empty(mha_range_overlap(panel->seen, s->task->keys))) {
+            seen = mha_range_hull(seen, panel->seen);
+            start_panel(s, panels++);
+        }
+    }
+    seen = mha_range_overlap(mha_whole_cells(pass, seen), s->task->keys);
+    for (int64_t key = seen.begin; key < seen.end; key = s->span.end) {
+        s->span = mha_tile_around(key, 0, pass->tile_keys, seen);
+        bool loaded = false;
+        for (int64_t index = 0; index < panels; index++) {
+            const mha_range keys = mha_panel_keys(panel_at(s, index), s->head, s->span);
+            if (mha_range_is_empty(keys))
+                continue;
+            if (!loaded)
+                load_keys(s, panels > 1);
+            loaded = true;
+            differentiate_tile(s, index, keys);
+        }
+    }
+    for (int64_t index = 0; s->wants_queries && index < panels; index++)
+        finish_panel(s, index);
+}
+
+bool mha_backward_sweep(const mha_backward_task *task) {
+    const mha_backward_setup *at = task->setup;
+    const mha_gradient_views *g = &at->gradients;
+    const mha_problem *p = task->head.pass->problem;
+    sweep s = {.task = task,
+               .at = at,
+               .head = &task->head,
+               .pass = task->head.pass,
+               .problem = p,
+               .wants_queries = task->owns_rows && g->q.given,
+               .wants_mask = task->owns_keys && g->mask.given,
+               .finite = true};
+    if (!task->owns_rows && mha_range_is_empty(task->keys))
+        return true;
+    s.d_keys = start_key_sums(&s, &g->k, p->dim, at->key_sums);
+    s.d_values = start_key_sums(&s, &g->v, p->value_dim, at->value_sums);
+    for (int64_t row = task->rows.begin; row < task->rows.end; row += at->block_rows)
+        sweep_block(&s, row, mha_min(row + at->block_rows, task->rows.end));
+    finish_key_sums(&s, &g->k, s.d_keys, p->scale);
+    finish_key_sums(&s, &g->v, s.d_values, 1);
+    return s.finite;
+}

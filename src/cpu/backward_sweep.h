@@ -1,0 +1,52 @@
+/* The backward tile loop. It computes each tile's scores again, exactly as forward did, and then
+ *
+ *     dV += (g W)^T dOut,   dK += scale dS^T Q,   dQ += scale dS K,   dMask += dS
+ *
+ * with g W and dS from kernels/gradient.h. */
+#ifndef MHA_CPU_BACKWARD_SWEEP_H
+#define MHA_CPU_BACKWARD_SWEEP_H
+
+#include "cpu/panel.h"
+
+/* What all tasks share. Offsets are bytes in one worker's memory. */
+typedef struct mha_backward_setup {
+    mha_gradient_views gradients;
+    double *sink_terms; /* each row's part of the gradient of its sink */
+    bool careful;
+    int64_t panel_rows, block_rows; /* a block of panels shares each tile of keys */
+
+    int64_t bytes;
+    int64_t panels, scores, d_scores, spare, slopes, d_weights, few_queries;
+    int64_t keys, stacked_keys, values, key_sums, value_sums;
+    int64_t per_panel, panel_bytes; /* where the panels' own parts start, and the size of each */
+    int64_t queries, d_out, stacked_queries, stacked_d_out, d_queries, top, inverse, delta;
+} mha_backward_setup;
+
+/* Sets `panel_rows` and the pass's `tile_keys`. */
+void mha_backward_choose_tiles(mha_backward_setup *setup, mha_pass *pass);
+
+/* The memory that a worker needs for the gradients of this many keys and values. */
+int64_t mha_key_sum_bytes(const mha_backward_setup *setup, const mha_pass *pass, int64_t keys);
+
+/* Sets the offsets, for tasks that own up to `keys` keys. */
+void mha_backward_lay_out(mha_backward_setup *setup, const mha_pass *pass, int64_t keys);
+
+MHA_INLINE double *mha_sink_term(const mha_backward_setup *setup, const mha_problem *p,
+                                 const mha_sequence *s, int64_t head, int64_t query) {
+    const int64_t entry = p->q_starts.given ? 0 : s->index;
+    return setup->sink_terms + (entry * p->heads + head) * p->queries + s->first_query + query;
+}
+
+typedef struct mha_backward_task {
+    const mha_backward_setup *setup;
+    mha_head head;
+    char *memory;
+    mha_range rows, keys;
+    bool owns_rows; /* it covers all keys, and writes the gradients of q and sinks */
+    bool owns_keys; /* it covers all rows, and writes those of k, v and the mask */
+} mha_backward_task;
+
+/* Returns whether all that it wrote was finite. */
+bool mha_backward_sweep(const mha_backward_task *task);
+
+#endif
