@@ -170,8 +170,8 @@ typedef struct mha_options {
     const mha_tensor *kv_starts; /* the same for k and v; leave it out with `block_table` */
 
     /* Paged storage, forward only: k and v are (pages, kv_heads, page_size, dim), and key j lies
-     * in page block_table[..., j / page_size]. Needs `kv_lens`. The key axis of `mask` and
-     * `weights` need only cover the longest sequence. */
+     * in page block_table[..., j / page_size]. Needs `kv_lens`. The key axis of the other
+     * tensors need only cover the longest sequence. */
     const mha_tensor *block_table; /* i32 or i64 (..., pages per sequence) */
 
     /* i8 keys and values, forward only: each row is multiplied by its scale. */

@@ -56,7 +56,7 @@ static mha_status bind_packing(mha_problem *p, const mha_options *o) {
                          MHA_EXACT_INPUT);
 }
 
-/* Paged keys have no length axis: the mask or the weights give it, or else the table's reach. */
+/* Paged keys have no length axis: the tensors that have one give it, or else the table. */
 static mha_status bind_block_table(mha_problem *p, const mha_tensor *k, const mha_options *o) {
     int64_t width = 0;
     p->pages = p->page_size = 0;
@@ -71,10 +71,13 @@ static mha_status bind_block_table(mha_problem *p, const mha_tensor *k, const mh
         p->page_size = p->keys;
         p->keys = mha_min(mha_min(width, MHA_MAX_EXTENT) * mha_min(p->page_size, MHA_MAX_EXTENT),
                           MHA_MAX_EXTENT);
-        const mha_tensor *const keyed = o->weights ? o->weights : o->mask;
-        if (keyed && keyed->rank <= MHA_MAX_RANK) {
-            const int64_t extent = mha_tensor_extent(keyed, 0);
-            if (o->weights || extent != 1)
+        const mha_statistics *s = o->statistics;
+        const mha_tensor *const keyed[] = {o->mask, o->weights, s ? s->tokens : NULL,
+                                           s ? s->sink_keys : NULL};
+        for (int i = 0; i < 4; i++) {
+            const bool has_axis = keyed[i] && keyed[i]->rank <= MHA_MAX_RANK;
+            const int64_t extent = has_axis ? mha_tensor_extent(keyed[i], 0) : p->keys;
+            if (i > 0 || extent != 1) /* a mask may broadcast */
                 p->keys = mha_clamp(extent, 0, p->keys);
         }
     }
