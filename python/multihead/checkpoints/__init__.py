@@ -1,0 +1,5 @@
+"""One attention layer, taken from a saved model."""
+
+from .layer import CheckpointLayer, load_layer
+
+__all__ = ["CheckpointLayer", "load_layer"]
