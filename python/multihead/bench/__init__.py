@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHAPES",
         help=f"random shapes instead of the workloads; default: {SWEEP_SHAPES} of them",
     )
-    add("--seed", type=int, default=0, help="of the sweep")
+    add("--seed", type=int, default=1, help="of the sweep; default: 1")
     add("--json", type=Path, metavar="FILE", help="also save every measurement")
 
 

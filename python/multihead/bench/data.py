@@ -77,7 +77,7 @@ def score_bias(case: Case, inputs: Tensors, queries: Array | slice = slice(None)
     else:
         mask = visible_pairs(case, positions)
     if case.mask == "bias":
-        bias = mask.astype(np.float32)
+        bias: Array = mask.astype(np.float32)
     else:
         bias = np.where(mask, np.float32(0), np.float32(-np.inf))
     if case.option == "alibi":

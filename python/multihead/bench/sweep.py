@@ -88,7 +88,9 @@ def _draw(random: Random, op: str, form: str) -> Case:
         return case
 
     option = random.choice(("plain",) * 6 + ("softcap", "alibi", "sinks"))
-    if (option == "alibi" and mask == "lengths") or (option == "sinks" and trains):
+    # Peers get ALiBi as a 16-bit array, too coarse for a query that sees only distant keys.
+    sees_own_key = q_len <= kv_len and mask not in ("lengths", "padding")
+    if (option == "alibi" and not sees_own_key) or (option == "sinks" and trains):
         option = "plain"
     return replace(case, option=option, layout=random.choice(("heads-first", "tokens-first")))
 

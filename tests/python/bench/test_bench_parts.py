@@ -57,8 +57,8 @@ def test_inputs_keep_their_layout_through_files(tmp_path):
 
 
 def test_the_sweep_is_seeded_and_covers_everything():
-    cases = sweep(210, seed=0, threads=4)
-    assert cases == sweep(210, seed=0, threads=4) != sweep(210, seed=1, threads=4)
+    cases = sweep(210, seed=1, threads=4)
+    assert cases == sweep(210, seed=1, threads=4) != sweep(210, seed=2, threads=4)
     kinds = {"op": 5, "mask_kind": 10, "option": 4, "layout": 2, "dtype": 3, "threads": 2}
     assert {name: len({getattr(case, name) for case in cases}) for name in kinds} == kinds
     assert min(case.kv_len for case in cases) == 1

@@ -28,7 +28,7 @@ def _call(case: Case, inputs: Tensors) -> Call:
     compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
     def core(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return compiled(q, k, v, block_mask=blocks, enable_gqa=grouped)  # type: ignore[return-value]
+        return compiled(q, k, v, block_mask=blocks, enable_gqa=grouped)
 
     call = around_core(case, tensors, core)
     call.run()  # compiles, or finds the kernel in PyTorch's cache on disk

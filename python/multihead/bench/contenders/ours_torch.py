@@ -1,5 +1,7 @@
 """This library, on PyTorch tensors."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -16,7 +18,7 @@ VERSION = multihead.__version__
 
 def _call(case: Case, inputs: Tensors) -> Call:
     tensors = as_tensors(case, inputs)
-    options = {
+    options: dict[str, Any] = {
         name: as_tensor(value) if isinstance(value, np.ndarray) else value
         for name, value in options_of(case, inputs).items()
     }
