@@ -26,6 +26,15 @@ MHA_INLINE int64_t mha_reserve(int64_t *bytes, int64_t count, int64_t size) {
     return offset;
 }
 
+/* The same for one part of `*part_bytes` for each worker; that becomes the distance between them.
+ * A CPU's prefetcher runs on past the end of a buffer. If that is the next worker's, the two cores
+ * fight over its lines, which costs a sixth of the speed; so the parts lie well apart. */
+MHA_INLINE int64_t mha_reserve_workers(int64_t *bytes, int64_t workers, int64_t *part_bytes) {
+    if (workers > 1 && *part_bytes > 0)
+        *part_bytes += 32 << 10;
+    return mha_reserve(bytes, workers, *part_bytes);
+}
+
 typedef struct mha_block {
     char *data; /* on a cache line */
     int64_t bytes;

@@ -133,7 +133,7 @@ mha_status mha_backward_prepare(mha_backward *job, const mha_problem *problem,
 
     const int64_t query_rows = (p->q_starts.given ? 1 : p->batch.count) * p->heads * p->queries;
     int64_t bytes = 0;
-    mha_reserve(&bytes, job->team.workers, setup->bytes);
+    mha_reserve_workers(&bytes, job->team.workers, &setup->bytes);
     const int64_t sink_terms = mha_reserve(&bytes, g->sinks.given ? query_rows : 0, sizeof(double));
     MHA_TRY(mha_scratch(MHA_SCRATCH_CORE, bytes, &job->workers));
     setup->sink_terms = (double *)(job->workers + sink_terms);

@@ -160,7 +160,7 @@ static void merge_chunks(void *argument, int64_t unit, int worker) {
             softmaxes[row] =
                 merge_row(job, &sweep.head, first + row,
                           mha_reals_at(job->pass->kernels, outputs, row * job->partial_stride),
-                          job->merge_factors + worker * job->factor_bytes);
+                          sweep.memory + job->merge_factors);
         mha_finish_rows(factors, &panel, &sweep.head, softmaxes);
         if (p->value_dim == 0)
             continue;
@@ -208,10 +208,9 @@ static mha_status allocate(plan *job, const survey *all) {
     job->layout = mha_sweep_layout_for(
         job->pass, mha_ceil_div(mha_max(job->task_rows, all->split_rows), kernels->panel));
     job->partial_stride = mha_whole_vectors(kernels, job->pass->problem->value_dim);
-    job->factor_bytes = mha_round_up(all->chunks * kernels->real_size, MHA_CACHE_LINE);
+    job->merge_factors = mha_reserve(&job->layout.bytes, all->chunks, kernels->real_size);
     int64_t bytes = 0;
-    mha_reserve(&bytes, job->team.workers, job->layout.bytes);
-    const int64_t factors = mha_reserve(&bytes, job->team.workers, job->factor_bytes);
+    mha_reserve_workers(&bytes, job->team.workers, &job->layout.bytes);
     const int64_t chunks = mha_reserve(&bytes, sequences, sizeof(mha_range));
     const int64_t firsts = mha_reserve(&bytes, sequences, sizeof(int64_t));
     const int64_t softmaxes = mha_reserve(&bytes, all->partials, sizeof(mha_softmax));
@@ -219,7 +218,6 @@ static mha_status allocate(plan *job, const survey *all) {
         mha_reserve(&bytes, all->partials, job->partial_stride * kernels->real_size);
     MHA_TRY(mha_scratch(MHA_SCRATCH_CORE, bytes, &job->workers));
     if (all->chunks) {
-        job->merge_factors = job->workers + factors;
         job->chunks = (mha_range *)(job->workers + chunks);
         job->first_partial = (int64_t *)(job->workers + firsts);
         job->partial_softmaxes = (mha_softmax *)(job->workers + softmaxes);

@@ -25,8 +25,7 @@ typedef struct mha_forward {
     mha_softmax *partial_softmaxes;
     char *partial_outputs;
     int64_t partial_stride;
-    char *merge_factors; /* for each worker, a real for each chunk */
-    int64_t factor_bytes;
+    int64_t merge_factors; /* the offset, in a worker's memory, of a real for each chunk */
 } mha_forward;
 
 mha_status mha_forward_prepare(mha_forward *job, const mha_pass *pass);

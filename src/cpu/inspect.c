@@ -250,7 +250,7 @@ mha_status mha_inspect_prepare(mha_inspect *job, const mha_pass *pass) {
 
     const bool measures = r->means.given || r->counts.given;
     int64_t bytes = 0;
-    mha_reserve(&bytes, job->team.workers, job->worker_bytes);
+    mha_reserve_workers(&bytes, job->team.workers, &job->worker_bytes);
     const int64_t statistics = mha_reserve(
         &bytes, measures ? p->batch.count * p->heads * p->queries : 0, sizeof *job->statistics);
     MHA_TRY(mha_scratch(MHA_SCRATCH_INSPECT, bytes, &job->workers));

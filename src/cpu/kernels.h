@@ -45,6 +45,7 @@ typedef struct mha_prefetch {
     char *const *start;
     int64_t count, bytes;
 } mha_prefetch;
+#define MHA_PREFETCHES 2
 
 /* c[rows][lanes] from a[rows][depth] and b[depth][lanes]; `lanes` is whole vectors. */
 typedef struct mha_product {
@@ -57,7 +58,7 @@ typedef struct mha_product {
     mha_guard guard;
     double scale;
     const void *rescale;
-    mha_prefetch prefetch;
+    mha_prefetch prefetch[MHA_PREFETCHES];
 } mha_product;
 
 /* Up to MHA_MAX_LANES (query, head) rows that share a KV head. Entries from `rows` to `lanes`

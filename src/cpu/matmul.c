@@ -150,7 +150,7 @@ static void multiply_depth(const task *t, const mha_matrix *w, mha_range depth, 
                 .lanes = mha_min(products->panel, lanes - lane),
                 .depth = mha_cells(products, length_of(depth)),
                 .update = is_first ? MHA_SET : MHA_ADD,
-                .prefetch = {start + share, ahead.count * (panel + 1) / panels - share, bytes}});
+                .prefetch = {{start + share, ahead.count * (panel + 1) / panels - share, bytes}}});
         }
     }
 }
@@ -303,8 +303,9 @@ static mha_status make_plan(plan *at, const mha_matmul *job) {
     at->packed_w = mha_reserve(&at->worker_bytes, mha_padded_stride(kernels, DEPTH_CELLS),
                                mha_padded_stride(kernels, STEP_FEATURES) * size);
     at->bias = mha_reserve(&at->worker_bytes, at->task_features, size);
-    return mha_scratch(MHA_SCRATCH_MATMUL, mha_size_product(at->team.workers, at->worker_bytes),
-                       &at->workers);
+    int64_t bytes = 0;
+    mha_reserve_workers(&bytes, at->team.workers, &at->worker_bytes);
+    return mha_scratch(MHA_SCRATCH_MATMUL, bytes, &at->workers);
 }
 
 mha_status mha_matmul_reserve(const mha_matmul *job) {

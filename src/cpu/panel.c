@@ -199,13 +199,13 @@ mha_operand mha_key_operand(const mha_head *head, const mha_view *view, const mh
         products->paired
             ? !across_rows && rows->columns % 2 == 0 && view->dtype == MHA_BF16 && view->column == 2
             : view->dtype == products->real && view->column == cell;
-    /* Rows that lie far apart fall into few sets of the CPU's cache. */
-    const bool scattered = view->row != rows->columns * view->column;
+    /* Rows that lie a large power of two apart fall into few sets of the CPU's cache. */
+    const bool scattered = view->row % (across_rows ? 512 : 1024) == 0;
     mha_operand operand = {rows->start[0], view->row, cell};
     bool one_stride = true;
     for (int64_t i = 1; head->pass->problem->block_table.given && i < rows->count; i++)
         one_stride &= rows->start[i] - rows->start[i - 1] == view->row;
-    if (!holds_cells || !one_stride || (reused && (scattered || across_rows))) {
+    if (!holds_cells || !one_stride || (reused && scattered)) {
         const int64_t stride = mha_padded_stride(
             products, across_rows ? rows->columns : mha_cells(products, rows->columns));
         (across_rows ? products->pack_stacked : products->pack_rows)(buffer, stride, rows);
@@ -223,13 +223,13 @@ void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head)
 }
 
 void mha_score_panel(const mha_tile *tile, const mha_head *head, mha_operand keys,
-                     const void *queries, mha_prefetch prefetch) {
+                     const void *queries, mha_prefetch prefetch, mha_prefetch more) {
     const mha_problem *p = head->pass->problem;
     const mha_kernels *products = head->pass->products;
     char *start[MHA_MAX_LANES];
     if (tile->panel->reads_mask) {
         const mha_rows mask = mha_panel_key_columns(start, tile->panel, head, &p->mask, tile->keys);
-        prefetch = mha_prefetch_rows(&mask, 0, mask.count);
+        more = mha_prefetch_rows(&mask, 0, mask.count);
     }
     products->multiply(&(mha_product){.c = tile->scores,
                                       .c_stride = tile->stride,
@@ -241,7 +241,7 @@ void mha_score_panel(const mha_tile *tile, const mha_head *head, mha_operand key
                                       .depth = mha_cells(products, p->dim),
                                       .update = products->paired ? MHA_SCALE : MHA_SET,
                                       .scale = p->scale,
-                                      .prefetch = prefetch});
+                                      .prefetch = {prefetch, more}});
 }
 
 void mha_pack_few_queries(void *reals, const mha_panel *panel, const mha_head *head) {

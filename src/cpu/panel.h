@@ -91,9 +91,9 @@ int64_t mha_key_buffer_bytes(const mha_pass *pass, int64_t columns);
 void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head);
 
 /* Scaled dot products of a panel's queries with the keys of a [key][lane] tile. Meanwhile it
- * fetches the tile's part of the mask, if that will be read, or else `prefetch`. */
+ * fetches `prefetch`, and the tile's part of the mask if that will be read, or else `more`. */
 void mha_score_panel(const mha_tile *tile, const mha_head *head, mha_operand keys,
-                     const void *queries, mha_prefetch prefetch);
+                     const void *queries, mha_prefetch prefetch, mha_prefetch more);
 
 /* The same two steps for few rows and a [row][key] tile. `queries` are padded rows of reals. */
 void mha_pack_few_queries(void *reals, const mha_panel *panel, const mha_head *head);

@@ -162,8 +162,25 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
         shared->ready = true;
     }
 
+    /* So do the next panel's queries, and in the end the lines that this one's outputs go to. */
+    char *query_room[MHA_MAX_LANES];
+    char *out_room[MHA_MAX_LANES];
+    mha_prefetch queries_ahead = {0};
+    mha_prefetch out_ahead = {0};
+    if (is_first) {
+        mha_pack_queries(mha_sweep_part(sweep, index, at->queries), panel, head);
+        if (index + 1 < sweep->panel_count) {
+            const mha_rows rows = mha_panel_rows(query_room, panel + 1, head, &p->q, p->dim);
+            queries_ahead = mha_prefetch_rows(&rows, 0, rows.count);
+        }
+    }
+    if (keys.end >= panel->seen.end) {
+        const mha_rows rows = mha_panel_rows(out_room, panel, head, &p->out, p->value_dim);
+        out_ahead = mha_prefetch_rows(&rows, 0, rows.count);
+    }
+
     mha_score_panel(&tile, head, mha_skip_keys(pass, shared->keys, false, skipped),
-                    mha_sweep_part(sweep, index, at->queries), values_ahead);
+                    mha_sweep_part(sweep, index, at->queries), values_ahead, queries_ahead);
     weigh_tile(sweep, index, &tile);
     if (!sweep->with_values)
         return;
@@ -182,7 +199,7 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
                        .update = is_first ? MHA_SET : MHA_RESCALE,
                        .rescale = state_of(sweep, index).rescale,
                        .guard = sweep->careful ? MHA_GUARD_B : MHA_UNGUARDED,
-                       .prefetch = keys_ahead});
+                       .prefetch = {keys_ahead, out_ahead}});
 }
 
 static void sweep_panels(const mha_sweep *sweep) {
@@ -191,7 +208,6 @@ static void sweep_panels(const mha_sweep *sweep) {
     for (int64_t index = 0; index < sweep->panel_count; index++) {
         const mha_panel *panel = mha_sweep_panel(sweep, index);
         seen = mha_range_hull(seen, panel->seen);
-        mha_pack_queries(mha_sweep_part(sweep, index, sweep->layout->queries), panel, &sweep->head);
         reset_softmax(sweep, index);
     }
     seen = mha_range_overlap(mha_whole_cells(pass, seen), sweep->keys);

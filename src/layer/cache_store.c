@@ -34,7 +34,7 @@ mha_status mha_append_prepare(mha_append *append, mha_cache *cache, const mha_te
     append->worker_bytes =
         mha_round_up(mha_max(c->dim, c->value_dim) * append->kernels->real_size, MHA_CACHE_LINE);
     int64_t bytes = 0;
-    mha_reserve(&bytes, append->team.workers, append->worker_bytes);
+    mha_reserve_workers(&bytes, append->team.workers, &append->worker_bytes);
     const int64_t lists = mha_reserve(&bytes, 2 * c->sequences, sizeof(int64_t));
     MHA_TRY(mha_scratch(MHA_SCRATCH_CACHE, bytes, &append->memory));
     append->before = (int64_t *)(append->memory + lists);

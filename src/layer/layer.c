@@ -48,7 +48,8 @@ static mha_status start_call(call *c, const mha_layer *layer, const mha_layer_io
         offsets[which] =
             mha_reserve(&bytes, saved ? 0 : s->batch.count * s->length[which], strides[which]);
     }
-    const int64_t rotation = mha_reserve(&bytes, threads, mha_rotation_bytes(s));
+    int64_t rotation_bytes = mha_rotation_bytes(s);
+    const int64_t rotation = mha_reserve_workers(&bytes, threads, &rotation_bytes);
     const int64_t lengths = mha_reserve(&bytes, io->cache ? s->batch.count : 0, sizeof(int64_t));
     char *memory = NULL;
     MHA_TRY(mha_scratch(MHA_SCRATCH_LAYER, bytes, &memory));
@@ -65,7 +66,7 @@ static mha_status start_call(call *c, const mha_layer *layer, const mha_layer_io
                                  .k = c->own[MHA_KEY],
                                  .reverse = !forward,
                                  .threads = threads,
-                                 .memory = memory + rotation};
+                                 .memory = memory + rotation, .worker_bytes = rotation_bytes};
     return MHA_OK;
 }
 

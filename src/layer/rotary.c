@@ -74,7 +74,7 @@ static void rotate_tokens(void *argument, int64_t task, int worker) {
     const mha_sequence s = mha_sequence_at(job->problem, task / all->a_sequence);
     const bool packed = job->problem->q_starts.given;
     const int64_t entry = packed ? 0 : s.index;
-    char *memory = job->memory + worker * mha_rotation_bytes(shape);
+    char *memory = job->memory + worker * job->worker_bytes;
     angles turn = {(double *)memory, (double *)memory + shape->rotary_pairs, false, 0};
 
     const struct {

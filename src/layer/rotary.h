@@ -13,7 +13,8 @@ typedef struct mha_rotation {
     mha_view q, k;         /* either may be not given */
     bool reverse;          /* for gradients */
     int threads;
-    char *memory; /* mha_rotation_bytes() for each thread */
+    char *memory;
+    int64_t worker_bytes; /* at least mha_rotation_bytes() */
 } mha_rotation;
 
 int64_t mha_rotation_bytes(const mha_layer_shape *shape);

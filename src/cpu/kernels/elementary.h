@@ -39,16 +39,17 @@ MHA_INLINE vec polynomial(const real *terms, int count, vec x) {
 MHA_INLINE vec split_exp(vec x, vec *fraction) {
     /* Adding this rounds to an integer, and leaves it in the low bits as a biased exponent. */
     const real rounder = (real)(INT64_C(3) << (FRACTION_BITS - 1)) + EXPONENT_BIAS;
-    const vec exponent = vec_max(vec_splat(-EXPONENT_BIAS), x * (real)1.4426950408889634);
-    const vec rounded = exponent + rounder;
-    *fraction = exponent - (rounded - rounder);
+    const vec log2_e = vec_splat((real)1.4426950408889634);
+    x = vec_max(vec_splat((real)(-EXPONENT_BIAS * 0.6931471805599453)), x);
+    const vec rounded = vec_fma(x, log2_e, vec_splat(rounder));
+    *fraction = vec_fma(x, log2_e, rounder - rounded);
     return (vec)((uvec)rounded << FRACTION_BITS);
 }
 
 MHA_INLINE vec vec_exp(vec x) {
     vec fraction;
     const vec power = split_exp(x, &fraction);
-    return power * vec_fma(POLYNOMIAL(exp_terms, fraction), fraction, vec_splat(1));
+    return vec_fma(POLYNOMIAL(exp_terms, fraction), fraction * power, power);
 }
 
 /* From m = exp(-2|x|) - 1, which keeps its relative precision near 0. */

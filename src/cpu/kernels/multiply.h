@@ -79,11 +79,13 @@ MHA_INLINE void multiply_block(const mha_product *p, int64_t row, int64_t lane, 
     const char *a = p->a.cells + row * a_row;
     const real *b = (const real *)p->b + lane;
     int64_t left = p->depth;
-    do {
+    for (; rows * vectors >= 8 && left >= 2; left -= 2) {
+        UNROLLED
+        for (int i = 0; i < 2; i++, a += a_step, b += b_stride)
+            multiply_step(sums, a, a_row, b, rows, vectors, guard);
+    }
+    for (; left > 0; left--, a += a_step, b += b_stride)
         multiply_step(sums, a, a_row, b, rows, vectors, guard);
-        a += a_step;
-        b += b_stride;
-    } while (--left);
 
     if (p->update == MHA_SET)
         update_block(p, sums, row, lane, rows, vectors, MHA_SET);
@@ -95,15 +97,29 @@ MHA_INLINE void multiply_block(const mha_product *p, int64_t row, int64_t lane, 
         update_block(p, sums, row, lane, rows, vectors, MHA_SCALE);
 }
 
+/* Fetches up to `count` runs from `first` on, and returns where it stopped. */
+MHA_INLINE int64_t prefetch_runs(const mha_prefetch *runs, int64_t first, int64_t count) {
+    const int64_t end = mha_min(first + count, runs->count);
+    for (int64_t run = first; run < end; run++)
+        prefetch_bytes(runs->start[run], runs->bytes);
+    return end;
+}
+
 /* All the rows of `vectors` columns, in full blocks and then in blocks of 4, 2 and 1. */
 MHA_INLINE void multiply_columns(const mha_product *p, int64_t lane, int vectors) {
     const int most = ROWS_FOR(vectors);
-    const int64_t runs = lane == 0 ? p->prefetch.count : 0;
-    const int64_t runs_a_block = runs ? mha_ceil_div(runs * most, p->rows) : 0;
-    int64_t fetched = 0;
+    int64_t fetched[MHA_PREFETCHES] = {0};
+    int64_t quota[MHA_PREFETCHES];
+    UNROLLED
+    for (int i = 0; i < MHA_PREFETCHES; i++) {
+        const int64_t runs = lane == 0 ? p->prefetch[i].count : 0;
+        quota[i] = runs ? mha_ceil_div(runs * most, p->rows) : 0;
+    }
     for (int64_t row = 0; row < p->rows;) {
-        for (const int64_t end = mha_min(fetched + runs_a_block, runs); fetched < end; fetched++)
-            prefetch_bytes(p->prefetch.start[fetched], p->prefetch.bytes);
+        UNROLLED
+        for (int i = 0; i < MHA_PREFETCHES; i++)
+            if (quota[i])
+                fetched[i] = prefetch_runs(&p->prefetch[i], fetched[i], quota[i]);
         const int64_t left = p->rows - row;
         /* 4 + 4 is quicker than 6 + 2, as small blocks wait on their own sums. */
         if (left >= most && (most != 6 || (left != 8 && left != 9))) {

@@ -60,6 +60,13 @@ static void pack_stacked(void *cells, int64_t stride, const mha_rows *rows) {
 }
 #endif
 
+/* Where whole blocks cover a row up to. If it can, the last one steps back over the one before,
+ * which is quicker than cutting it short. */
+MHA_INLINE int64_t whole_blocks_end(int64_t columns) {
+    const bool steps_back = columns > VECTOR_ELEMENTS && columns % CELL_ELEMENTS == 0;
+    return steps_back ? mha_round_up(columns, VECTOR_ELEMENTS) : columns;
+}
+
 /* Transposes the LANES rows from `first` on. Rows past the last one repeat it. */
 MHA_INLINE void pack_block(real *cells, int64_t stride, const mha_rows *rows, int64_t first,
                            int64_t column, real scale, bool whole, int format) {
@@ -77,10 +84,11 @@ MHA_INLINE void pack_block(real *cells, int64_t stride, const mha_rows *rows, in
 
 MHA_INLINE void pack_panel_as(real *cells, int64_t stride, const mha_rows rows, real scale,
                               int format) {
+    const int64_t end = whole_blocks_end(rows.columns);
     for (int64_t first = 0; first < rows.count; first += LANES) {
         int64_t column = 0;
-        for (; column + VECTOR_ELEMENTS <= rows.columns; column += VECTOR_ELEMENTS)
-            pack_block(cells, stride, &rows, first, column, scale, true, format);
+        for (; column + VECTOR_ELEMENTS <= end; column += VECTOR_ELEMENTS)
+            pack_block(cells, stride, &rows, first, mha_min(column, rows.columns - VECTOR_ELEMENTS), scale, true, format);
         if (column < rows.columns)
             pack_block(cells, stride, &rows, first, column, scale, false, format);
     }
@@ -139,8 +147,8 @@ MHA_INLINE bool store_panel_as(const mha_rows rows, const real *reals, int64_t s
     for (int64_t first = 0; first < rows.count; first += LANES) {
         const vec scales = rows.scales ? vec_from_doubles(rows.scales + first) : vec_splat(1);
         int64_t column = 0;
-        for (; column + LANES <= rows.columns; column += LANES)
-            flags |= store_block(&rows, reals, stride, first, column, scales, bias, true, format);
+        for (; column + LANES <= whole_blocks_end(rows.columns); column += LANES)
+            flags |= store_block(&rows, reals, stride, first, mha_min(column, rows.columns - LANES), scales, bias, true, format);
         if (column < rows.columns)
             flags |= store_block(&rows, reals, stride, first, column, scales, bias, false, format);
     }
