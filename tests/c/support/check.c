@@ -31,6 +31,11 @@ void register_test(const char *name, void (*body)(void), int cases) {
     tests[test_count++] = (test){name, body, cases};
 }
 
+long scaled(long count) {
+    const char *percent = getenv("MHA_TEST_PERCENT");
+    return percent ? (count * strtol(percent, NULL, 10) + 99) / 100 : count;
+}
+
 void describe(const char *format, ...) {
     const size_t used = strlen(description);
     va_list arguments;
@@ -83,11 +88,9 @@ static bool run_case(const char *program, const test *t, const char *isa, long s
     volatile bool passed = false;
     if (setjmp(case_end) == 0) {
         CHECK_OK(mha_set_isa(isa));
-#ifdef __SANITIZE_THREAD__
-        use_pthread_pool();
-#else
         watch_heap(); /* so that no result can lean on what working memory held before */
-#endif
+        if (!MHA_USES_OPENMP)
+            use_pthread_pool();
         t->body();
         check_gaps_unwritten();
         passed = true;
@@ -101,12 +104,9 @@ static bool run_case(const char *program, const test *t, const char *isa, long s
 
 /* Seeds go on counting from one kernel set to the next, so the code they share sees more cases. */
 static bool run_test(const char *program, const test *t, const char *only_seed) {
-    const char *only_isa = getenv("MHA_ISA"), *percent = getenv("MHA_TEST_PERCENT");
-    long cases = t->cases, seed = 0;
-    if (percent && cases > 1)
-        cases = (cases * strtol(percent, NULL, 10) + 99) / 100;
-    if (only_seed)
-        cases = 1;
+    const char *only_isa = getenv("MHA_ISA");
+    const long cases = only_seed || t->cases == 1 ? 1 : scaled(t->cases);
+    long seed = 0;
     bool passed = true;
     for (int n = 0; only_isa ? n == 0 : mha_available_isa(n) != NULL; n++) {
         const char *isa = only_isa ? only_isa : mha_available_isa(n);

@@ -22,6 +22,9 @@ void register_test(const char *name, void (*body)(void), int cases);
 
 #define TEST(name) RANDOM_TEST(name, 1)
 
+/* `count` scaled by MHA_TEST_PERCENT, rounded up. */
+long scaled(long count);
+
 /* Adds to the description that is printed if the current case fails. */
 __attribute__((format(printf, 1, 2))) void describe(const char *format, ...);
 

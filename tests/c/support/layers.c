@@ -118,24 +118,27 @@ mha_layer_gradients layer_gradients_like(mha_layer_gradients g,
     return g;
 }
 
-mha_layer_gradients blank_layer_gradients(const layer_problem *p) {
-    const mha_layer *l = &p->layer;
+mha_layer_gradients layer_inputs(const layer_problem *p) {
     const mha_options *o = &p->core.options;
-    const mha_layer_gradients shapes = {
+    return (mha_layer_gradients){
         .x = p->io.x,
         .key_input = p->io.key_input,
         .value_input = p->io.value_input,
-        .query = l->query,
-        .key = l->key,
-        .value = l->value,
-        .output = l->output,
+        .query = p->layer.query,
+        .key = p->layer.key,
+        .value = p->layer.value,
+        .output = p->layer.output,
+        .mask = o->mask && o->mask->dtype != MHA_BOOL ? o->mask : NULL,
+        .sinks = o->sinks,
     };
-    mha_layer_gradients g = layer_gradients_like(shapes, blank_like);
-    const int64_t width = l->output.weight->shape[0];
+}
+
+mha_layer_gradients blank_layer_gradients(const layer_problem *p) {
+    mha_layer_gradients g = layer_gradients_like(layer_inputs(p), blank_like);
+    const mha_dtype accumulator = accumulator_of(p->core.dtype);
+    const int64_t width = p->layer.output.weight->shape[0];
     g.y = noise(projected(&p->core, p->core.queries, width), 1 / sqrt((double)width));
-    if (o->mask && o->mask->dtype != MHA_BOOL)
-        g.mask = strided(accumulator_of(p->core.dtype), ref_shape(o->mask, 0));
-    if (o->sinks)
-        g.sinks = strided(accumulator_of(p->core.dtype), ref_shape(o->sinks, 0));
+    g.mask = g.mask ? strided(accumulator, ref_shape(g.mask, 0)) : NULL;
+    g.sinks = g.sinks ? strided(accumulator, ref_shape(g.sinks, 0)) : NULL;
     return g;
 }

@@ -25,6 +25,9 @@ typedef struct layer_call {
 layer_call blank_layer_call(const layer_problem *p, bool training);
 layer_call run_layer(const layer_problem *p, bool training);
 
+/* Each input that has a gradient, in that gradient's place. */
+mha_layer_gradients layer_inputs(const layer_problem *p);
+
 /* A random gradient of y, and every computed one unwritten. */
 mha_layer_gradients blank_layer_gradients(const layer_problem *p);
 
