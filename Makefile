@@ -19,7 +19,7 @@ MAKEFLAGS += --no-print-directory
 # $(call build,PRESET,CMAKE OPTIONS,TARGETS)
 define build
 cmake --preset $1 --log-level=WARNING -DMHA_WERROR=$(WERROR) $2 >/dev/null
-cmake --build build/$1 --parallel $(JOBS) $(if $3,--target $3) -- --silent
+cmake --build build/$1 --parallel $(JOBS) $(if $3,--target $3)
 endef
 
 # $(call ctest,PRESET,PERCENT OF THE RANDOM CASES,CTEST OPTIONS)

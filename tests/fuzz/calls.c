@@ -40,7 +40,7 @@ static bool succeeded(mha_status status) {
 }
 
 /* The arguments must be built before this. */
-#define TRY(expression) (may_call() && succeeded(expression))
+#define TRY(expression) (may_call() ? succeeded(expression) : false)
 
 static mha_dtype float_dtype(void) {
     return (mha_dtype)choose(MHA_F64 + 1);
