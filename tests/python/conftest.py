@@ -1,0 +1,20 @@
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def normal():
+    """Draws seeded normal arrays: normal(2, 3, dtype=np.float64)."""
+    random = np.random.default_rng(0)
+    return lambda *shape, dtype=np.float32: random.standard_normal(shape).astype(dtype)
