@@ -7,13 +7,14 @@ tensor subclasses, vmap and forward mode, and second derivatives. It forms the w
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .._attention import attention as numpy_attention
 from .._outputs import Fields
 from ._launch import Returns
-from ._routes import kernels
 
 Project = Callable[[Tensor], Tensor]
 
@@ -100,12 +101,14 @@ def _dropout(weights: Tensor, options: Fields) -> Tensor:
     if not rate or "seed" not in options:
         return functional.dropout(weights, rate)
     # The mask that the library draws from this seed: the weights of uniform attention show it.
-    shape = weights.shape
-    q, k = (torch.zeros((*shape[:-2], length, 1), device="cpu") for length in shape[-2:])
-    uniform = torch.empty(shape, device="cpu")
-    same = {name: options.get(name) for name in ("dropout", "seed", "q_starts", "kv_starts")}
-    kernels.attention(q, k, None, None, {**same, "weights_out": uniform})
-    return weights * (uniform != 0).to(weights.device) * (1 / (1 - rate) if rate < 1 else 0)
+    # Asked through NumPy, which the transforms of torch.func leave alone.
+    q, k = (np.zeros((*weights.shape[:-2], n, 1), np.float32) for n in weights.shape[-2:])
+    starts: Fields = {n: [*map(int, options[n])] for n in ("q_starts", "kv_starts") if n in options}
+    _, uniform = numpy_attention(
+        q, k, None, return_weights=True, dropout=rate, seed=int(options["seed"]), **starts
+    )
+    kept = torch.from_numpy(uniform != 0).to(weights.device)
+    return weights * kept * (1 / (1 - rate) if rate < 1 else 0)
 
 
 def _explicit(q: Tensor, k: Tensor, v: Tensor, places: Places, options: Fields) -> list[Tensor]:

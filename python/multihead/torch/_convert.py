@@ -134,6 +134,9 @@ class ConvertedAttention(nn.MultiheadAttention):
         """Whether PyTorch would take these shapes. The library broadcasts more than it does."""
         if query.ndim not in (2, 3) or key.ndim != query.ndim or key.shape[:-1] != value.shape[:-1]:
             return False
+        widths = (query.shape[-1], key.shape[-1], value.shape[-1])
+        if widths != (self.embed_dim, self.kdim, self.vdim):
+            return False
         token_axis = 1 if query.ndim == 3 and self.batch_first else 0
         queries, keys = query.shape[token_axis], key.shape[token_axis]
         batch = query.shape[1 - token_axis] if query.ndim == 3 else 1

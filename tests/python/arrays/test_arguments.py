@@ -132,7 +132,7 @@ def test_backward_refuses_dropout_without_its_seed():
 
 
 def test_calls_keep_no_references(normal):
-    q, lengths, window = normal(2, 1, 3, 4), np.uint8([1, 2]), (1000, 1001)
+    q, lengths, window = normal(2, 1, 3, 4), np.uint8([1, 2]), (777, 778)
 
     def count_after(calls):
         for _ in range(calls):

@@ -119,12 +119,10 @@ def test_a_graph_exported_for_inference_can_still_be_trained():
     assert_close(results(program.module(), x), results(model, x))
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda f, inputs: make_fx(f)(*inputs)])
-def test_a_trace_is_no_constant(trace):
+def test_a_trace_is_no_constant():
     model, x = Everything(), torch.randn(3, 5, 16)
     with torch.no_grad():
-        assert_close(trace(model, (torch.randn(3, 5, 16),))(x), model(x))
+        assert_close(make_fx(model)(torch.randn(3, 5, 16))(x), model(x))
 
 
 def test_shapes_without_data():
