@@ -11,7 +11,7 @@ from . import _native, _outputs
 from ._attention import Array, draw_seed, empty
 from ._cache import KVCache
 from ._outputs import Fields
-from ._types import Options, Probes
+from ._types import LayerOptions, Probes
 
 PROJECTIONS = ("W_q", "W_k", "W_v", "W_o")
 
@@ -200,7 +200,7 @@ class MultiHeadAttention:
         return_lse: bool = False,
         return_weights: bool = False,
         statistics: Probes | None = None,
-        **options: Unpack[Options],  # type: ignore[misc]
+        **options: Unpack[LayerOptions],
     ) -> Any:
         """Applies the layer to x, (..., queries, d_model).
 

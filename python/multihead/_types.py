@@ -21,7 +21,26 @@ STATISTICS = (
 )
 
 
-class Options(TypedDict, total=False):
+class LayerOptions(TypedDict, total=False):
+    """The `Options` that a layer takes as keywords, beside its `mask`."""
+
+    causal: bool | None
+    q_offset: int | Values | None
+    window: tuple[int | None, int | None] | None
+    kv_lens: Values | None
+    scale: float | None
+    softcap: float | None
+    alibi: Values | None
+    sinks: Values | None
+    gates: Values | None
+    dropout: float | None
+    seed: int | None
+    q_starts: Values | None
+    kv_starts: Values | None
+    threads: int | None
+
+
+class Options(LayerOptions, total=False):
     """The keywords of every call that attends. None means the default.
 
     Shapes broadcast from the right, and "..." stands for the batch axes of q.
@@ -47,23 +66,9 @@ class Options(TypedDict, total=False):
     """
 
     mask: Values | None
-    causal: bool | None
-    q_offset: int | Values | None
-    window: tuple[int | None, int | None] | None
-    kv_lens: Values | None
-    scale: float | None
-    softcap: float | None
-    alibi: Values | None
-    sinks: Values | None
-    gates: Values | None
-    dropout: float | None
-    seed: int | None
-    q_starts: Values | None
-    kv_starts: Values | None
     block_table: Values | None
     k_scales: Values | None
     v_scales: Values | None
-    threads: int | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ PyObject *cache_full_error;
 void call_begin(call *c, PyObject *module, bool backward) {
     c->takes_torch = torch_owns_module(module);
     c->backward = backward;
+    c->declines_grad = false;
     c->gpu.function = NULL;
     c->count = 0;
 }
@@ -32,19 +33,18 @@ bool call_tensor(call *c, PyObject *object, const char *name, tensor_role role,
     *tensor = NULL;
     if (object == Py_None)
         return true;
+    if (role == ROLE_SAVED)
+        role = c->backward ? ROLE_INPUT : ROLE_OUTPUT;
+
     if (c->count == CALL_MAX_TENSORS) {
         PyErr_SetString(PyExc_SystemError, "too many tensors in one call");
         return false;
     }
-    if (role == ROLE_SAVED)
-        role = c->backward ? ROLE_INPUT : ROLE_OUTPUT;
-
     mha_tensor *slot = &c->tensors[c->count];
-    bool on_gpu = c->gpu.function != NULL;
     PyObject *owner = NULL;
     if (c->takes_torch && torch_is_tensor(object))
-        owner = torch_describe(object, name, role, on_gpu, slot);
-    else if (on_gpu)
+        owner = torch_describe(c, object, name, role, slot);
+    else if (c->gpu.function)
         PyErr_Format(PyExc_TypeError, "%s must be a tensor on the GPU", name);
     else
         owner = numpy_describe(object, name, role, slot);
@@ -65,7 +65,7 @@ PyObject *call_new_output(call *c, const mha_tensor *like, int64_t width,
                                                                 : numpy_new(owner, &wanted);
     if (!output)
         return NULL;
-    bool ok = call_tensor(c, output, "the result", ROLE_OUTPUT, tensor);
+    bool ok = call_tensor(c, output, "the result", ROLE_FRESH, tensor);
     Py_DECREF(output);
     return ok ? output : NULL;
 }

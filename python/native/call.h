@@ -9,13 +9,14 @@
 
 #include <multihead.h>
 
-/* More than the largest call, the layer's backward, can name. */
+/* More than the tables in fields.c can name for the largest call, the layer's backward. */
 #define CALL_MAX_TENSORS 72
 
 typedef enum tensor_role {
     ROLE_INPUT,   /* copied if the library cannot read it where it lies */
     ROLE_INDICES, /* an input that may have any integer dtype */
     ROLE_OUTPUT,  /* never copied */
+    ROLE_FRESH,   /* an output that the extension has just allocated */
     ROLE_SAVED,   /* an output of forward and an input of backward */
 } tensor_role;
 
@@ -29,6 +30,7 @@ typedef struct gpu_target {
 typedef struct call {
     bool takes_torch; /* made through multihead.torch */
     bool backward;
+    bool declines_grad; /* fail on a tensor that requires a gradient */
     gpu_target gpu;
     int count;
     mha_tensor tensors[CALL_MAX_TENSORS];

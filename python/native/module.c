@@ -102,8 +102,8 @@ static PyObject *cache_view(PyObject *Py_UNUSED(module), PyObject *capsule) {
     return views;
 }
 
-static PyObject *for_torch(PyObject *Py_UNUSED(module), PyObject *torch) {
-    return torch_new_module(torch, tensor_functions);
+static PyObject *for_torch(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    return torch_new_module(tensor_functions);
 }
 
 static PyMethodDef functions[] = {
@@ -126,7 +126,7 @@ static PyMethodDef functions[] = {
      "release_memory()\n--\n\nFrees the working memory that the calling thread keeps."},
     {"cache_create", cache_create, METH_VARARGS, NULL},
     {"cache_view", cache_view, METH_O, NULL},
-    {"for_torch", for_torch, METH_O, NULL},
+    {"for_torch", for_torch, METH_NOARGS, NULL},
     {0},
 };
 

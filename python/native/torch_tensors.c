@@ -1,18 +1,29 @@
 #include "torch_tensors.h"
 
-#include <string.h>
-
 #include "dlpack.h"
 
-/* The bits of survey(); multihead/torch/_routes.py names them too. */
-enum { SURVEY_FOREIGN = 1, SURVEY_REQUIRES_GRAD = 2, SURVEY_UNEQUAL_BATCHES = 4 };
+/* Routes, as multihead/torch/_routes.py explains them. */
+enum { ROUTE_FOREIGN = 1, ROUTE_RECORDED = 2, ROUTE_TRACED = 4, ROUTE_AUTOCAST = 8 };
+
+/* Functions of torch._C that tell of a mode, and the route for the first one that is on. */
+static struct {
+    const char *name;
+    int route;
+    PyObject *function;
+} modes[] = {
+    {"_are_functorch_transforms_active", ROUTE_FOREIGN, NULL},
+    {"_is_tracing", ROUTE_FOREIGN, NULL}, /* TorchScript's traces run where this package is not */
+    {"_len_torch_dispatch_stack", ROUTE_TRACED, NULL},
+    {"_is_any_autocast_enabled", ROUTE_AUTOCAST, NULL},
+};
+#define MODE_COUNT (sizeof modes / sizeof *modes)
 
 static struct {
     PyObject *module; /* ours, not PyTorch's */
     const dlpack_exchange *exchange;
-    PyObject *tensor_type, *parameter_type;
-    PyObject *empty_like, *get_num_threads, *is_neg;
-    PyObject *requires_grad_name;
+    PyObject *tensor_type, *parameter_type, *forward_ad;
+    PyObject *empty_like, *get_num_threads, *is_grad_enabled, *is_neg;
+    PyObject *requires_grad_name, *forward_level_name;
 } torch;
 
 bool torch_owns_module(const PyObject *module) {
@@ -40,9 +51,13 @@ bool torch_read_threads(int32_t *threads) {
 
 /* Takes over the reference. Returns 1, 0, or -1 after an exception. */
 static int truth_of(PyObject *result) {
-    int truth = result ? result == Py_True : -1;
+    int truth = result ? PyObject_IsTrue(result) : -1;
     Py_XDECREF(result);
     return truth;
+}
+
+static int requires_grad(PyObject *object) {
+    return truth_of(PyObject_GetAttr(object, torch.requires_grad_name));
 }
 
 static bool is_in_host_memory(const dlpack_tensor *view) {
@@ -105,21 +120,26 @@ static bool fill(PyObject *object, const dlpack_tensor *view, const char *name, 
     return true;
 }
 
-PyObject *torch_describe(PyObject *object, const char *name, tensor_role role, bool on_gpu,
+PyObject *torch_describe(const call *c, PyObject *object, const char *name, tensor_role role,
                          mha_tensor *tensor) {
     if (!is_plain_type(object))
         return PyErr_Format(PyExc_TypeError, "%s is a %R, whose memory may not hold its values",
                             name, Py_TYPE(object));
+    if (c->declines_grad && role != ROLE_FRESH && requires_grad(object) != 0) {
+        PyErr_SetNone(PyExc_RuntimeError);
+        return NULL;
+    }
     dlpack_tensor view;
     const char *repair = NULL;
-    if (torch.exchange->borrow(object, &view) != 0 || !find_repair(object, &view, role, &repair))
+    if (torch.exchange->borrow(object, &view) != 0 ||
+        (role != ROLE_FRESH && !find_repair(object, &view, role, &repair)))
         return NULL;
     if (repair && role == ROLE_OUTPUT)
         return PyErr_Format(PyExc_ValueError, "%s is a lazy view and cannot be written", name);
 
     PyObject *owner = repair ? PyObject_CallMethod(object, repair, NULL) : Py_NewRef(object);
     bool ok = owner && (!repair || torch.exchange->borrow(owner, &view) == 0) &&
-              fill(owner, &view, name, on_gpu, tensor);
+              fill(owner, &view, name, c->gpu.function != NULL, tensor);
     if (!ok)
         Py_CLEAR(owner);
     return owner;
@@ -140,17 +160,36 @@ PyObject *torch_new(PyObject *like, const mha_tensor *layout, const mha_tensor *
     return shape ? PyObject_CallMethod(like, "new_empty", "(N)", shape) : NULL;
 }
 
-static bool have_equal_batches(const dlpack_tensor *a, const dlpack_tensor *b) {
-    return a->rank == b->rank && a->rank >= 2 &&
-           memcmp(a->shape, b->shape, (size_t)(a->rank - 2) * sizeof *a->shape) == 0;
+/* The route that PyTorch's modes ask for, or -1 after an exception. */
+static int route_of_modes(void) {
+    PyObject *level = PyObject_GetAttr(torch.forward_ad, torch.forward_level_name);
+    if (!level)
+        return -1;
+    bool in_forward_mode = PyLong_AsLong(level) >= 0;
+    Py_DECREF(level);
+    if (in_forward_mode)
+        return ROUTE_FOREIGN;
+    for (size_t i = 0; i < MODE_COUNT; i++) {
+        int on = truth_of(PyObject_CallNoArgs(modes[i].function));
+        if (on != 0)
+            return on < 0 ? -1 : modes[i].route;
+    }
+    return 0;
 }
 
-/* Looks at the tensors among its arguments, in a fraction of the time that Python would take. */
-static PyObject *survey(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    (void)module;
-    long found = 0;
-    dlpack_tensor first = {0};
-    for (Py_ssize_t i = 0; i < count; i++) {
+bool torch_allows_direct(call *c) {
+    int recording = route_of_modes() ? -1 : truth_of(PyObject_CallNoArgs(torch.is_grad_enabled));
+    c->declines_grad = recording != 0;
+    return recording >= 0;
+}
+
+/* The route for the tensors among the arguments. Python finishes the choice for ROUTE_TRACED. */
+static PyObject *route(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    int found = route_of_modes();
+    int recording = found < 0 ? -1 : truth_of(PyObject_CallNoArgs(torch.is_grad_enabled));
+    if (recording < 0)
+        return NULL;
+    for (Py_ssize_t i = 0; i < count && !(found & (ROUTE_FOREIGN | ROUTE_TRACED)); i++) {
         if (!torch_is_tensor(args[i]))
             continue;
         dlpack_tensor view;
@@ -158,22 +197,16 @@ static PyObject *survey(PyObject *module, PyObject *const *args, Py_ssize_t coun
         if (!is_plain_type(args[i]) || torch.exchange->borrow(args[i], &view) != 0 ||
             !is_in_host_memory(&view)) {
             PyErr_Clear();
-            return PyLong_FromLong(SURVEY_FOREIGN);
+            found = ROUTE_FOREIGN;
+        } else if (recording && requires_grad(args[i]) > 0) {
+            found |= ROUTE_RECORDED;
         }
-        if (i == 0)
-            first = view;
-        else if (i < 3 && !have_equal_batches(&first, &view))
-            found |= SURVEY_UNEQUAL_BATCHES;
-        int requires_grad = truth_of(PyObject_GetAttr(args[i], torch.requires_grad_name));
-        if (requires_grad < 0)
-            return NULL;
-        found |= requires_grad ? SURVEY_REQUIRES_GRAD : 0;
     }
-    return PyLong_FromLong(found);
+    return PyErr_Occurred() ? NULL : PyLong_FromLong(found);
 }
 
 static PyMethodDef torch_functions[] = {
-    {"survey", (PyCFunction)(void (*)(void))survey, METH_FASTCALL, NULL},
+    {"route", (PyCFunction)(void (*)(void))route, METH_FASTCALL, NULL},
     {0},
 };
 
@@ -188,24 +221,30 @@ static bool find_exchange(void) {
     return false;
 }
 
-static bool keep(PyObject **kept, PyObject *owner, const char *name) {
-    *kept = PyObject_GetAttrString(owner, name);
+static bool keep(PyObject **kept, const char *module_name, const char *name) {
+    PyObject *module = PyImport_ImportModule(module_name);
+    *kept = module ? PyObject_GetAttrString(module, name) : NULL;
+    Py_XDECREF(module);
     return *kept != NULL;
 }
 
-PyObject *torch_new_module(PyObject *pytorch, PyMethodDef *functions) {
+PyObject *torch_new_module(PyMethodDef *functions) {
     if (torch.module)
         return Py_NewRef(torch.module);
-    PyObject *nn = NULL;
     torch.requires_grad_name = PyUnicode_InternFromString("requires_grad");
-    bool ok = torch.requires_grad_name && keep(&torch.tensor_type, pytorch, "Tensor") &&
-              keep(&nn, pytorch, "nn") && keep(&torch.parameter_type, nn, "Parameter") &&
-              keep(&torch.empty_like, pytorch, "empty_like") &&
-              keep(&torch.get_num_threads, pytorch, "get_num_threads") &&
-              keep(&torch.is_neg, torch.tensor_type, "is_neg") && find_exchange();
-    Py_XDECREF(nn);
+    torch.forward_level_name = PyUnicode_InternFromString("_current_level");
+    bool ok = torch.requires_grad_name && torch.forward_level_name &&
+              keep(&torch.tensor_type, "torch", "Tensor") &&
+              keep(&torch.parameter_type, "torch.nn", "Parameter") &&
+              keep(&torch.forward_ad, "torch.autograd", "forward_ad") &&
+              keep(&torch.empty_like, "torch", "empty_like") &&
+              keep(&torch.get_num_threads, "torch", "get_num_threads") &&
+              keep(&torch.is_grad_enabled, "torch", "is_grad_enabled") && find_exchange();
+    for (size_t i = 0; ok && i < MODE_COUNT; i++)
+        ok = keep(&modes[i].function, "torch._C", modes[i].name);
+    torch.is_neg = ok ? PyObject_GetAttrString(torch.tensor_type, "is_neg") : NULL;
 
-    PyObject *module = ok ? PyModule_New("multihead._native.torch") : NULL;
+    PyObject *module = torch.is_neg ? PyModule_New("multihead._native.torch") : NULL;
     if (module && (PyModule_AddFunctions(module, functions) < 0 ||
                    PyModule_AddFunctions(module, torch_functions) < 0))
         Py_CLEAR(module);

@@ -1,6 +1,7 @@
 #include "wrappers.h"
 
 #include "fields.h"
+#include "torch_tensors.h"
 
 typedef const mha_tensor *tensor;
 
@@ -46,6 +47,33 @@ static PyObject *attention(PyObject *module, PyObject *const *args, Py_ssize_t c
               (!v || ensure_output(&c, q, last_axis(v), &out, &result));
     RUN_UNLOCKED(ok, &c, ON_DEVICE(c, mha_attention, gpu_attention, q, k, v, out, &s.options));
     return call_end(&c, ok, result);
+}
+
+/* Whether PyTorch's rules of broadcasting give these shapes the meaning that ours do. */
+static bool means_the_same_to_torch(tensor q, tensor k, tensor v, bool grouped) {
+    if (!q || !k || !v || q->rank != k->rank || q->rank != v->rank)
+        return false;
+    int heads = q->rank - 3;
+    return grouped || heads < 0 || k->shape[heads] == q->shape[heads] || k->shape[heads] == 1;
+}
+
+/* (q, k, v, options, grouped) -> out. The short way for plain inference on tensors: in any other
+ * case, bad arguments among them, it returns NotImplemented and leaves the call to Python. */
+static PyObject *try_attention(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    call c;
+    call_begin(&c, module, false);
+    tensor q, k, v, out = NULL;
+    stored_options s;
+    PyObject *result = NULL;
+    bool ok = count == 5 && c.takes_torch && torch_is_tensor(args[0]) && torch_allows_direct(&c) &&
+              read_input(&c, args[0], "q", &q) && read_input(&c, args[1], "k", &k) &&
+              read_input(&c, args[2], "v", &v) &&
+              means_the_same_to_torch(q, k, v, args[4] == Py_True) &&
+              read_options(&c, args[3], &s) && ensure_output(&c, q, last_axis(v), &out, &result);
+    RUN_UNLOCKED(ok, &c, mha_attention(q, k, v, out, &s.options));
+    if (!ok && PyErr_ExceptionMatches(PyExc_Exception))
+        PyErr_Clear();
+    return call_end(&c, ok || !PyErr_Occurred(), ok ? result : Py_NotImplemented);
 }
 
 /* (q, k, heads, queries, weights, options) */
@@ -178,6 +206,7 @@ static PyObject *cache_attention(PyObject *module, PyObject *const *args, Py_ssi
 
 PyMethodDef tensor_functions[] = {
     FAST_FUNCTION(attention),
+    FAST_FUNCTION(try_attention),
     FAST_FUNCTION(attention_weights),
     FAST_FUNCTION(attention_backward),
     FAST_FUNCTION(merge),

@@ -6,6 +6,7 @@ from typing import Any, Literal, Unpack, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import _outputs
 from .._outputs import Fields
@@ -13,7 +14,7 @@ from .._types import Options, Probes
 from . import _composite, _launch, _routes
 from ._launch import Returns
 from ._operators import Operator, normalize_options
-from ._routes import AUTOCAST, FOREIGN, RECORDED, UNEQUAL_BATCHES, choose, kernels
+from ._routes import AUTOCAST, FOREIGN, RECORDED, choose, kernels
 
 _MAX_RANK = 8  # MHA_MAX_RANK
 
@@ -69,11 +70,11 @@ def attention(
 
     `options` are those of `multihead.Options`. Dropout takes its seed from PyTorch's generator.
     """
-    route = choose(q, k, v, *options.values()) & ~UNEQUAL_BATCHES
-    if not (
-        route or return_lse or return_weights or statistics is not None or options.get("dropout")
-    ):
-        return kernels.attention(q, k, v, None, options)
+    if not (return_lse or return_weights or statistics is not None or is_dynamo_compiling()):
+        out = kernels.try_attention(q, k, v, options, True)
+        if out is not NotImplemented:
+            return out
+    route = choose(q, k, v, *options.values())
     results = attend(route, q, k, v, options, return_lse, return_weights, statistics)
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -155,27 +156,23 @@ def scaled_dot_product_attention(
     options: Fields = {"mask": attn_mask, "scale": scale}
     if is_causal:
         options["causal"], options["q_offset"] = True, 0
-    route = choose(query, key, value, attn_mask)
-    if not (route or dropout_p) and query.ndim <= _MAX_RANK:
-        return kernels.attention(query, key, value, None, options)
+    if dropout_p:
+        options["dropout"] = dropout_p
+    elif not is_dynamo_compiling():
+        out = kernels.try_attention(query, key, value, options, enable_gqa)
+        if out is not NotImplemented:
+            return out
 
+    route = choose(query, key, value, attn_mask)
     # Told by name, because importing its module takes seconds.
     if route & FOREIGN and type(attn_mask).__name__ == "CausalBias" and not is_causal:
-        options = {"scale": scale, "causal": True, "q_offset": _offset_of(attn_mask, query, key)}
+        options.update(mask=None, causal=True, q_offset=_offset_of(attn_mask, query, key))
         route = choose(query, key, value)
     if route & FOREIGN:
         return _composite.pytorch_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-    if dropout_p:
-        options["dropout"] = dropout_p
-    if route & UNEQUAL_BATCHES:
-        query, key, value = _broadcast(query, key, value, enable_gqa)
-    if query.ndim > _MAX_RANK:
-        return _attend_slices(route, query, key, value, options)
-    if not (route & ~UNEQUAL_BATCHES or dropout_p):
-        return kernels.attention(query, key, value, None, options)
-    return attend(route, query, key, value, options)[0]
+    return _attend_slices(route, *_broadcast(query, key, value, enable_gqa), options)
 
 
 def _offset_of(bias: Any, query: Tensor, key: Tensor) -> int:
@@ -217,13 +214,18 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[Tensor, 
 
 
 def _attend_slices(route: int, q: Tensor, k: Tensor, v: Tensor, options: Fields) -> Tensor:
-    """Takes off the axes that a descriptor has no room for."""
+    """Attends, in slices if there are more axes than a descriptor has room for."""
     if q.ndim <= _MAX_RANK:
         return attend(route, q, k, v, options)[0]
     if len(q) == 0:
         return _composite.pytorch_attention(q, k, v, enable_gqa=True)
     mask = options.get("mask")
-    sliced = mask is not None and mask.ndim == q.ndim
-    masks = mask.expand(len(q), *mask.shape[1:]) if mask is not None and sliced else [mask] * len(q)
-    parts = zip(q, k, v, masks, strict=True)
-    return torch.stack([_attend_slices(route, *qkv, {**options, "mask": m}) for *qkv, m in parts])  # type: ignore[call-arg]
+    if mask is not None:
+        mask = mask.expand(len(q), *(1,) * (q.ndim - 1 - mask.ndim), *mask.shape[1 - q.ndim :])
+    slices = [
+        _attend_slices(
+            route, q[i], k[i], v[i], {**options, "mask": None if mask is None else mask[i]}
+        )
+        for i in range(len(q))
+    ]
+    return torch.stack(slices)

@@ -163,7 +163,7 @@ def attention(arguments: Fields, options: Fields, returns: Returns) -> list[Tens
     for name in ("block_table", "k_scales", "v_scales"):
         if name in options:
             raise NotImplementedError(f"{name} is only for inference on plain CPU tensors")
-    q, k, v = (x if x.ndim > 2 else x[None] for x in map(arguments.get, "qkv"))  # type: ignore[union-attr,index]
+    q, k, v = (x if x.ndim > 2 else x[None] for x in (arguments[name] for name in "qkv"))
     places = Places(q.shape[-2], k.shape[-2], options, q.device)
     only_explicit = options.keys() & {"softcap", "sinks", "seed"} or returns.lse or returns.weights
     if q.device.type == "cpu" or only_explicit:
@@ -198,9 +198,10 @@ def layer_around(
     options: Fields,
 ) -> list[Any]:
     """The layer from its parts: any four projections, and `attend(q, k, v, options)`."""
-    x, heads = arguments["x"], arguments["heads"]
+    x: Tensor = arguments["x"]
+    heads = arguments["heads"]
     key_input = arguments.get("key_input", x)
-    inputs = (x, key_input, arguments.get("value_input", key_input))
+    inputs: tuple[Any, ...] = (x, key_input, arguments.get("value_input", key_input))
     q, k, v = (project(tokens) for project, tokens in zip(projections[:3], inputs, strict=True))
     kv_heads = k.shape[-1] * heads // q.shape[-1]
     q = q.unflatten(-1, (heads, -1)).transpose(-2, -3)

@@ -41,7 +41,7 @@ def _keep_in_use(module: nn.Module, inputs: Any) -> None:
 
 
 @functools.cache
-def _converted_class(original: type[nn.MultiheadAttention]) -> type["ConvertedAttention"]:
+def _converted_class(original: type) -> type["ConvertedAttention"]:
     """A user's subclass stays in front, and reaches our forward wherever it reached PyTorch's."""
     if original is nn.MultiheadAttention:
         return ConvertedAttention
@@ -52,7 +52,7 @@ def _converted_class(original: type[nn.MultiheadAttention]) -> type["ConvertedAt
     return type(original.__name__, (original, ConvertedAttention), {"__reduce_ex__": reduce})
 
 
-def _new_converted(original: type[nn.MultiheadAttention]) -> "ConvertedAttention":
+def _new_converted(original: type) -> "ConvertedAttention":
     return object.__new__(_converted_class(original))
 
 

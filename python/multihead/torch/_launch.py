@@ -88,7 +88,8 @@ def attention_backward(
 def layer_forward(
     arguments: Fields, options: Fields, returns: Returns, launch: bool = True
 ) -> list[Tensor]:
-    x, heads = arguments["x"], arguments["heads"]
+    x: Tensor = arguments["x"]
+    heads = arguments["heads"]
     tokens = x.shape[:-1]
     key_tokens = arguments.get("key_input", x).shape[:-1]
     width, heads_width = arguments["o_weight"].shape

@@ -10,11 +10,11 @@ from torch.nn.modules import module as module_hooks
 from .._cache import KVCache
 from .._layer import PROJECTIONS, biased_projections, projection_shapes
 from .._outputs import Fields
-from .._types import Options, Probes
+from .._types import LayerOptions, Probes
 from . import _composite, _launch, _routes
 from ._attention import attend, trains_gates
 from ._operators import Operator, normalize_options
-from ._routes import AUTOCAST, FOREIGN, RECORDED, TRACED, UNEQUAL_BATCHES, choose, kernels
+from ._routes import AUTOCAST, FOREIGN, RECORDED, TRACED, choose, kernels
 
 _OPERAND_TYPES = {
     "x": "Tensor",
@@ -51,7 +51,7 @@ def apply_layer(
     probes: Probes | None = None,
 ) -> Sequence[Any]:
     """Returns y and what else is asked for. `arguments` holds the weights, and no None."""
-    route = choose(*arguments.values(), *options.values()) & ~UNEQUAL_BATCHES
+    route = choose(*arguments.values(), *options.values())
     if not (route or lse or weights or probes is not None or options.get("dropout")):
         return [kernels.layer_forward(arguments, options)]
 
@@ -169,7 +169,7 @@ class MultiHeadAttention(nn.Module):
         return_lse: bool = False,
         return_weights: bool = False,
         statistics: Probes | None = None,
-        **options: Unpack[Options],  # type: ignore[misc]
+        **options: Unpack[LayerOptions],
     ) -> Any:
         """Applies the layer to x, (..., queries, d_model), as `multihead.MultiHeadAttention` does.
 

@@ -4,48 +4,36 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_any_autocast_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from .. import _native
 from .._outputs import Fields
 
-kernels = _native.for_torch(torch)
+kernels = _native.for_torch()
 
-# A route is a sum of these; with none, the extension is called directly. The first three are also
-# the bits of survey() in torch_tensors.c.
+# A route is a sum of these, as in torch_tensors.c. With none, the extension is called directly.
 FOREIGN = 1  # another device or layout, a tensor subclass, or a transform such as vmap
 RECORDED = 2  # autograd must see the call
-UNEQUAL_BATCHES = 4  # the first three tensors may differ before their last two axes
-TRACED = 8  # a compiler or a dispatch mode must see the call, as a registered operator
-AUTOCAST = 16
+TRACED = 4  # a compiler or a dispatch mode must see the call, as a registered operator
+AUTOCAST = 8
 
 _TRACEABLE_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
 def choose(*values: Any) -> int:
     """The route for a call on the tensors among `values`."""
-    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return FOREIGN
-    if is_compiling() or _len_torch_dispatch_stack():
+    route: int = TRACED if is_dynamo_compiling() else kernels.route(*values)
+    if route == TRACED:
         return _choose_traced([value for value in values if isinstance(value, Tensor)])
-    if _is_tracing():  # TorchScript's traces are made to run where this package is absent
-        return FOREIGN
-    route: int = kernels.survey(*values)
-    if route & RECORDED and not torch.is_grad_enabled():
-        route -= RECORDED
-    return route | AUTOCAST if _is_any_autocast_enabled() else route
+    return route
 
 
 def _choose_traced(tensors: list[Tensor]) -> int:
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return FOREIGN
     for x in tensors:
         if type(x) not in _TRACEABLE_TYPES or x.device.type != "cpu":
             return FOREIGN
@@ -54,7 +42,7 @@ def _choose_traced(tensors: list[Tensor]) -> int:
     if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
         return FOREIGN
     recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    return TRACED | UNEQUAL_BATCHES | AUTOCAST | (RECORDED if recorded else 0)
+    return TRACED | AUTOCAST | (RECORDED if recorded else 0)
 
 
 def autocast(x: Any) -> Any:

@@ -176,8 +176,9 @@ from multihead.torch import scaled_dot_product_attention as attend
 def peak(length):
     x = torch.randn(length, 4, requires_grad=True)
     attend(x, x, x, is_causal=True, dropout_p=0.1).sum().backward()
-    attend(x[None], x[None], x[None], x[:, 0] > 2, is_causal=True)
-    attend(x.expand(1, 1, 2, -1, -1), x[None], x[None], x[:, 0] > 2, is_causal=True, enable_gqa=True)
+    x, mask = x[None], torch.arange(length) < 300
+    attend(x, x, x, mask)
+    attend(x.expand(1, 1, 2, -1, -1), x, x, mask, enable_gqa=True)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
 
 print(-peak(512) + peak(16384))
