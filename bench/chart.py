@@ -1,6 +1,7 @@
 """The chart of docs/performance.md: each workload's speed over that of its fastest peer."""
 
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -24,8 +25,10 @@ def draw_chart(run: Run, path: Path) -> None:
         rows.setdefault(case.name, row)
         families.setdefault(case.family, row)
 
-    figure = Figure(figsize=(10, 1.5 + 0.24 * len(rows)), layout="constrained")
-    (axes,) = figure.subplots(1, len(panels), sharey=True, squeeze=False)
+    figure = Figure(figsize=(8.5, 1.5 + 0.24 * len(rows)))
+    (axes,) = figure.subplots(
+        1, len(panels), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.55}
+    )
     for panel, (dtype, results) in zip(axes, panels.items(), strict=True):
         _draw_panel(panel, results, rows)
         overall = mean([result.ratio() for result in run.of(dtype, "all")])
@@ -34,14 +37,14 @@ def draw_chart(run: Run, path: Path) -> None:
     axes[0].set_ylim(max(rows.values()) + 1, 0)
     for family, row in families.items():
         where = axes[0].get_yaxis_transform()
-        axes[0].text(-0.52, row, family, transform=where, va="center", weight="bold", fontsize=9)
+        axes[0].text(-0.8, row, family, transform=where, va="center", weight="bold", fontsize=9)
     axes[0].legend(loc="upper right", frameon=False, fontsize=9)
     threads = run.results[0].case.threads
     note = f"The fastest peer's time over ours. {run.cpu}, {threads} threads, {run.isa} kernels."
-    figure.supxlabel(note, fontsize=9, color=NOTE_COLOUR)
+    figure.supxlabel(note, y=0.05, fontsize=9, color=NOTE_COLOUR)
     # The same figures then give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "multihead", "svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Date": None})
+        figure.savefig(path, bbox_inches="tight", metadata={"Date": None})
 
 
 def _draw_panel(panel: Axes, results: list[Result], rows: dict[str, float]) -> None:
@@ -50,12 +53,13 @@ def _draw_panel(panel: Axes, results: list[Result], rows: dict[str, float]) -> N
     limits = [result.limit_ratio or 1 for result in results]
     panel.barh(places, [ratio - 1 for ratio in ratios], left=1, height=0.72, color=BAR_COLOUR)
     panel.plot(limits, places, "|", color=LIMIT_COLOUR, markersize=9, mew=2, label="hardware limit")
-    for result, place, ratio, limit in zip(results, places, ratios, limits, strict=True):
+    style: dict[str, Any] = {"transform": panel.get_yaxis_transform(), "va": "center", "size": 8}
+    for result, place, ratio in zip(results, places, ratios, strict=True):
         if peer := result.fastest_peer():
-            label = f"{ratio:.2f}  {TITLES[peer.contender]}"
-            panel.text(max(ratio, limit, 1) * 1.07, place, label, va="center", fontsize=8)
+            panel.text(1.14, place, f"{ratio:.2f}", ha="right", weight="bold", **style)
+            panel.text(1.17, place, TITLES[peer.contender], color=NOTE_COLOUR, **style)
     panel.axvline(1, color="black", linewidth=0.8)
-    lowest, highest = min(*ratios, 1) * 0.9, max(*ratios, *limits, 1) * 3
+    lowest, highest = min(*ratios, 1) * 0.9, max(*ratios, *limits, 1) * 1.1
     panel.set_xscale("log")
     ticks = [2.0**power for power in range(-3, 10) if lowest <= 2.0**power <= highest]
     panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])

@@ -5,9 +5,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 
-enum { MAX_CALLS = 1 << 20, ROUNDS = 5, ALIGNMENT = 64 };
+enum { MAX_CALLS = 1 << 20, ROUNDS = 5, CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
 
 static const char USAGE[] =
     "mha_bench CASES [DTYPE [THREADS [SECONDS | memory | balance]]]\n"
@@ -30,11 +31,17 @@ void require(mha_status status) {
         fail("multihead", mha_last_error());
 }
 
-/* Aligned as PyTorch's tensors are, and zeroed so that its pages are resident. */
+/* Large arrays get huge pages, as the NumPy arrays of every other contender do. Zeroing makes the
+ * pages resident. */
 void *allocate(size_t bytes) {
     void *memory;
-    if (posix_memalign(&memory, ALIGNMENT, bytes) != 0)
+    bool large = bytes / HUGE_PAGE >= 2;
+    if (posix_memalign(&memory, large ? HUGE_PAGE : CACHE_LINE, bytes) != 0)
         fail("mha_bench", "out of memory");
+#ifdef MADV_HUGEPAGE
+    if (large)
+        madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
     return memset(memory, 0, bytes);
 }
 

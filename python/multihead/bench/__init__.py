@@ -15,8 +15,8 @@ from ..cli.files import check_outputs, whole_file
 from ..cli.info import cpu_name
 from ..cli.signals import handled_by
 from . import report
+from .bandwidth import read_bandwidth
 from .cases import DTYPE_BYTES, Case, workloads
-from .limits import peak_flops, read_bandwidth
 from .process import INTERFACES, PEERS, Pool, missing_packages
 from .race import race
 from .results import Result, Run
@@ -154,7 +154,7 @@ def _measure(
     )  # the best seen, as load only lowers it
     for number, case in enumerate(cases, 1):
         key = case.dtype, case.threads
-        peaks[key] = max(peaks[key], peak_flops(*key))
+        peaks[key] = max(peaks[key], pool.peak_flops(*key))
         decodes = case.family in DECODING_FAMILIES
         bandwidth = read_bandwidth(case.bytes_to_read, case.threads) if decodes else None
         # The target for f16 is our own f32, so peers join it only on request.

@@ -35,6 +35,11 @@ CONTENDERS = PEERS | INTERFACES
 PINNED_OPENMP = {"OMP_PROC_BIND": "close", "OMP_PLACES": "cores"}
 
 
+def allowed_cpus() -> list[int]:
+    """Empty on a system that cannot pin threads."""
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
+
 def missing_packages(contender: str) -> list[str]:
     return [package for package in CONTENDERS[contender].needs if not find_spec(package)]
 
@@ -113,6 +118,10 @@ class Pool:
             environment = (PINNED_OPENMP if uses_openmp else {}) | self._environment
             self._processes[contender, path] = Process(command, self.folder, environment)
         return self._processes[contender, path]
+
+    def peak_flops(self, dtype: str, threads: int) -> float:
+        """Measured in a worker of its own, for its threads are pinned and then stopped."""
+        return self.process("numpy", -1).ask(f"peak {dtype} {threads}")["flops"]
 
     @property
     def versions(self) -> dict[str, str]:

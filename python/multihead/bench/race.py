@@ -9,9 +9,11 @@ from .check import Checker
 from .data import make_inputs, save, take_outputs
 from .process import INTERFACES, PEERS, Crashed, Pool, Process
 
-ROUND_SECONDS = 0.02
+ROUND_SECONDS = 0.04
+# A first call this long is the path's time: warming up would hardly change it.
+ONLY_ONCE_SECONDS = 3
 # A slow path sits out the later rounds once it has run this long for each that was asked for,
-PATIENCE_SECONDS = 0.4
+PATIENCE_SECONDS = 0.25
 # and so does a peer's path that is this many times slower than another.
 HOPELESS = 2
 
@@ -74,11 +76,11 @@ def _load(
 def _deserves_round(entry: Entry, entries: list[Entry], rounds: int) -> bool:
     if entry.seconds is None or entry.first_call is None:
         return False
-    if entry.first_call + sum(entry.rounds) > PATIENCE_SECONDS * rounds and (
-        entry.rounds or entry.first_call > 2 * PATIENCE_SECONDS * rounds
-    ):
+    if not entry.rounds:
+        return entry.first_call < ONLY_ONCE_SECONDS
+    if sum(entry.rounds) > PATIENCE_SECONDS * rounds:
         return False
-    if entry.contender in INTERFACES or not entry.rounds:
+    if entry.contender in INTERFACES:
         return True
     rivals = (e for e in entries if e.contender in PEERS and e.widened <= entry.widened)
     return entry.seconds < HOPELESS * min(e.seconds for e in rivals if e.seconds is not None)

@@ -101,17 +101,27 @@ def _workloads(run: Run) -> Iterator[str]:
             yield from _cases(run, results)
 
 
+def _family_mean(results: list[Result], interface: str, needed: float) -> str:
+    """Only a mean over all the cases can be set against the goal."""
+    ratios = [result.ratio(interface) for result in results if result.ratio()]
+    if all(ratios):
+        return _against(mean(ratios), needed)
+    return f"{_number(mean(ratios))} ({sum(map(bool, ratios))} of {len(ratios)})"
+
+
 def _families(run: Run, dtype: str) -> Iterator[str]:
     interfaces, rows = _present(run, INTERFACES), []
     for family, target in TARGETS[dtype].items():
         if results := run.of(dtype, family):
             needed = goal(target, results)
-            means = [mean([result.ratio(name) for result in results]) for name in interfaces]
             limit = mean([result.limit_ratio for result in results])
-            against = [_against(value, needed) for value in means]
-            rows.append([family, f"{target:g}", _number(limit), _number(needed), *against])
+            means = [_family_mean(results, name, needed) for name in interfaces]
+            share = mean([r.limit / ours for r in results if (ours := r.ours())])
+            bounds = [f"{target:g}", _number(limit), _number(needed)]
+            rows.append([family, *bounds, *means, f"{share:.0%}" if share else "-"])
     yield "The fastest peer's time over ours, as geometric means:"
-    yield table(["family", "target", "limit", "goal", *map(TITLES.__getitem__, interfaces)], rows)
+    titles = [TITLES[name] for name in interfaces]
+    yield table(["family", "target", "limit", "goal", *titles, "of limit"], rows)
     results = run.of(dtype, "all")
     if any(entry.widened for result in results for entry in result.entries):
         overall = mean([result.ratio(widened=True) for result in results])
@@ -124,7 +134,7 @@ def _cases(run: Run, results: list[Result]) -> Iterator[str]:
         [r.case.name, *(_time(r, name) for name in contenders), _against(r.ratio(), 1), _share(r)]
         for r in results
     ]
-    yield "Milliseconds. (In brackets: the peer switched to f32.) -: it cannot do the case."
+    yield "Milliseconds. A dash marks a case that is not run, and brackets a switch to f32:"
     yield table(["case", *map(TITLES.__getitem__, contenders), "ratio", "of limit"], rows)
     if rates := [f"{r.case.name} {r.bandwidth / 1e9:.0f}" for r in results if r.bandwidth]:
         yield f"Read bandwidth at each case's size, in GB/s: {', '.join(rates)}."

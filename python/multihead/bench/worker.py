@@ -8,6 +8,8 @@ load SHAPE DTYPE THREADS PATH
     that another path follows, or {"declined", "more"}.
 time SECONDS
     Calls the path for that long, and at least once. Answers {"seconds"}: the median call's.
+peak DTYPE THREADS
+    Answers {"flops"}: the multiply-add peak. The C driver lacks this one.
 """
 
 import importlib
@@ -19,9 +21,11 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+import multihead
+
 from .cases import Case
 from .contenders import Call
-from .data import load_inputs, save
+from .data import load_inputs, numpy_dtype, save
 
 
 def time_round(call: Call, seconds: float) -> float:
@@ -66,6 +70,10 @@ class Worker:
     def time(self, seconds: str) -> dict[str, Any]:
         assert self._call
         return {"seconds": time_round(self._call, float(seconds))}
+
+    def peak(self, dtype: str, threads: str) -> dict[str, Any]:
+        multihead.set_num_threads(int(threads))
+        return {"flops": max(multihead.measure_peak(numpy_dtype(dtype)) for _ in range(2))}
 
 
 def main(module: str) -> None:

@@ -14,11 +14,13 @@ from onnx import helper
 
 from ..cases import SOFTCAP, Array, Case
 from ..data import WEIGHTS, Tensors, join_heads, split_heads
+from ..process import allowed_cpus
 from . import Call, Paths, peer_mask
 
 VERSION = onnxruntime.__version__
 MICROSOFT = "com.microsoft"
 FATAL_ONLY = 4
+CPUS = allowed_cpus()
 
 onnxruntime.set_default_logger_severity(FATAL_ONLY)
 
@@ -42,10 +44,10 @@ def _session_options(threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = FATAL_ONLY
-    # It pins its pool only if it chooses the number of threads itself. CPUs count from 1 here.
-    cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    if 1 < threads <= len(cpus):
-        pinned = ";".join(str(cpu + 1) for cpu in cpus[1:threads])
+    # It pins its pool only if it chooses the number of threads itself, and never the caller.
+    if 1 < threads <= len(CPUS):
+        os.sched_setaffinity(0, CPUS[:1])
+        pinned = ";".join(str(cpu + 1) for cpu in CPUS[1:threads])  # it counts from 1
         options.add_session_config_entry("session.intra_op_thread_affinities", pinned)
     return options
 

@@ -1,5 +1,6 @@
-"""The machine's physical limits: multiply-add peak and read bandwidth."""
+"""The machine's read bandwidth, which is the limit for decoding."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from threading import Barrier
@@ -7,21 +8,10 @@ from time import perf_counter
 
 import numpy as np
 
-import multihead
+from .process import allowed_cpus
 
-from .cases import Array
-from .data import numpy_dtype
-
-ATTEMPTS = 8
+ATTEMPTS = 24
 BYTES_PER_ATTEMPT = 2**28
-
-
-def peak_flops(dtype: str, threads: int) -> float:
-    multihead.set_num_threads(threads)
-    try:
-        return multihead.measure_peak(numpy_dtype(dtype))
-    finally:
-        multihead.set_num_threads(None)
 
 
 @cache
@@ -31,16 +21,18 @@ def read_bandwidth(size: int, threads: int) -> float:
     NumPy's maximum of integers is a vector loop that does little but load, without the GIL.
     """
     repeats = max(BYTES_PER_ATTEMPT // size, 1)
+    barrier, cpus = Barrier(threads), allowed_cpus()
     parts = [np.ones(size // threads // 4, np.int32) for _ in range(threads)]
-    barrier = Barrier(threads)
 
-    def read(part: Array) -> tuple[float, float]:
-        repeated = np.broadcast_to(part, (repeats, part.size))
+    def read(thread: int) -> tuple[float, float]:
+        if cpus:
+            os.sched_setaffinity(0, [cpus[thread % len(cpus)]])  # of this thread alone
+        repeated = np.broadcast_to(parts[thread], (repeats, parts[thread].size))
         barrier.wait()
         begin = perf_counter()
         repeated.max(axis=1)
         return begin, perf_counter()
 
     with ThreadPoolExecutor(threads) as pool:
-        seconds = min(np.ptp(list(pool.map(read, parts))) for _ in range(ATTEMPTS))
+        seconds = min(np.ptp(list(pool.map(read, range(threads)))) for _ in range(ATTEMPTS))
     return float(size * repeats / seconds)
