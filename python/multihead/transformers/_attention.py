@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from transformers.utils.output_capturing import _active_collector
 
 from ..torch import attention
@@ -50,10 +51,15 @@ def attention_forward(
     options = attention_options(module, query, key, attention_mask, **kwargs)
     if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries
         query = query.expand(key.shape[0], -1, -1, -1)
-    weights = None
-    if kwargs.get("output_attentions") or _collecting_weights():
+    if not (kwargs.get("output_attentions") or _weights_asked_above()):
+        out, weights = attention(query, key, value, **options), None
+    elif kwargs.get("output_attentions") or not module.training or torch.compiler.is_compiling():
         out, weights = attention(query, key, value, return_weights=True, **options)
     else:
+        # If checkpointing repeats this call, the request may be gone. So that it sees the same
+        # both times, the weights come from a call that keeps its own tensors and draws no seed.
+        with torch.random.fork_rng([]), saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+            _, weights = attention(query, key, value, return_weights=True, **options)
         out = attention(query, key, value, **options)
     return out.transpose(1, 2).contiguous(), weights
 
@@ -147,8 +153,11 @@ def _refuse_unless_unread(module: torch.nn.Module, name: str) -> None:
         )
 
 
-def _collecting_weights() -> bool:
-    """Whether `output_attentions` is on. Some models, such as GPT-2, do not pass it down."""
+def _weights_asked_above() -> bool:
+    """Whether `output_attentions` is on in a model that does not pass it down, as many do not."""
     compiling = torch.compiler.is_compiling()
     collected = _active_collector.global_var if compiling else _active_collector.get()
-    return bool(collected) and any(name.endswith("attentions") for name in collected)
+    if collected is not None:
+        return any(name.endswith("attentions") for name in collected)
+    # Without a collector, as in Falcon, only the attention module's own argument tells.
+    return not compiling and bool(sys._getframe(2).f_locals.get("output_attentions"))
