@@ -108,7 +108,9 @@ lint: python ## clang-format, clang-tidy, ruff and mypy
 	$(BIN)/ruff format --check . scripts/make-venv
 	$(BIN)/ruff check . scripts/make-venv
 	$(BIN)/mypy
-	$(PYTHON) scripts/tidy.py build/release
+	@scripts/need arm-compiler
+	cmake --preset neon >/dev/null
+	PATH=$(BIN):$$PATH scripts/tidy $(JOBS)
 
 format: venv ## rewrite the sources in the project's style
 	@$(BIN)/clang-format -i $(SOURCES)
