@@ -69,8 +69,8 @@ def _model_class(config: Any, with_loss: bool) -> type[Any]:
     with _loading(f"a {config.model_type} model"):
         found: Any = classes.get(type(config), None)
     if found is None:
-        kind = "a language model, so it has no loss" if with_loss else "a model of its own"
-        raise ValueError(f"{config.model_type} is not {kind}")
+        kind = "a language model, which ablation needs" if with_loss else "a model of its own"
+        raise ValueError(f"transformers does not load {config.model_type} as {kind}")
     return found[0] if isinstance(found, tuple) else found
 
 

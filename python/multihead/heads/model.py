@@ -1,5 +1,6 @@
 """A transformers model whose attention calls come to us."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from .._files import first_line
 from .._types import STATISTICS, Probes
 from ..torch import attention
 from ..transformers import attention_options, make_mask
@@ -51,7 +53,7 @@ class ObservedModel:
 
         def discover(module: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
             if q.ndim != 4 or q.shape[-2] != ids.shape[1] or k.shape[-2] != ids.shape[1]:
-                raise ValueError(f"{self.kind} attends over something other than its tokens")
+                raise ValueError("it attends over something other than its tokens")
             out, statistics = attention(q, k, v, statistics=Probes(), **options)
             numbers.append(getattr(module, "layer_idx", None))
             head_counts.append(q.shape[1])
@@ -59,9 +61,14 @@ class ObservedModel:
             return out
 
         ids = torch.arange(3)[None]
-        _run(model.base_model, ids, discover)
+        try:
+            _run(model.base_model, ids, discover)
+        except Exception as error:
+            raise ValueError(f"{self.kind} cannot be run on text: {first_line(error)}") from error
         if not numbers:
             raise ValueError(f"{self.kind} has no layer that uses the attention interface")
+        if len(numbers) > getattr(model.config.get_text_config(), "num_hidden_layers", math.inf):
+            raise ValueError(f"{self.kind} attends more than once in a layer, so L.H names no head")
         if None in numbers or len(set(numbers)) < len(numbers):  # as when layers share a module
             numbers = list(range(len(numbers)))
         self.layers: list[tuple[int, int]] = list(zip(numbers, head_counts, strict=True))

@@ -13,7 +13,10 @@ PASSAGE = (
     "Not one ship was lost."
 )
 
-SAMPLE_SENTENCE = "Today the teacher that the farmers from the village hired laughs again ."
+SAMPLE_SENTENCE = Sentence(
+    str.split("Today the teacher who helped the farmers at the market laughs ."),
+    [Arc(SUBJECT_VERB, 2, 10)],
+)
 
 _OPENERS = (
     "",

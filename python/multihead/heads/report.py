@@ -63,7 +63,8 @@ class Pattern:
     special: list[bool]
     keys: NDArray[Any]
     weights: NDArray[Any]
-    omitted: int  # tokens of the text that come after
+    omitted: int = 0  # tokens of the text that come after
+    query: int | None = None  # the token to show first, if one is of special interest
 
 
 @dataclass(frozen=True, repr=False)

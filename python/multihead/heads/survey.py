@@ -11,16 +11,15 @@ import numpy as np
 from . import ablation, loading, patterns, probes, syntax
 from .kinds import BASELINE_MARGIN, FEWEST_QUERIES, KINDS
 from .model import ObservedModel, observed
-from .report import Ablation, Head, Pattern, Relation, Report
+from .report import Ablation, Head, Relation, Report
 from .scores import PerHead, measure
-from .tokens import Encoder, Tokens, batches
+from .tokens import Encoder, batches, count_ordinary
 from .treebank import SUBJECT_VERB, Sentence, read_treebank
 
 DEFAULT_MODEL = "openai-community/gpt2"
 DEFAULT_WINDOW = 4096
 
 _REPEAT_SCORES = ("previous", "next", "duplicate", "induction")
-_MOST_TEXTS_DRAWN = 4
 
 PathName: TypeAlias = str | os.PathLike[str]
 
@@ -81,7 +80,7 @@ def scan(
             sources=survey.sources,
             relations=relations,
             ablations=survey.ablate(trials) if trials else [],
-            patterns=survey.trace_patterns() if draw else [],
+            patterns=patterns.trace_patterns(subject, encoder, survey.texts) if draw else [],
         )
 
 
@@ -128,7 +127,7 @@ class _Survey:
             self.corpora = [("generated", [s for s in generated if len(s.tokens.ids) <= limit])]
 
     def score_tokens(self) -> None:
-        described = f"{self.prose_name}, {_ordinary(self.prose):,} tokens"
+        described = f"{self.prose_name}, {count_ordinary(self.prose):,} tokens"
         if len(self.prose) > len(self.texts):
             described += (
                 f", all read, in {len(self.prose)} windows of up to {self.encoder.window:,}"
@@ -137,7 +136,7 @@ class _Survey:
         self.sources = dict.fromkeys(self.scores, described)
         if self.repeats:
             scores, counts = measure(self.model, batches(self.repeats, self._task("repeats")))
-            length = _ordinary(self.repeats[:1]) // 2
+            length = count_ordinary(self.repeats[:1]) // 2
             for name in _REPEAT_SCORES:
                 self.scores[name], self.counts[name] = scores[name], counts[name]
                 self.sources[name] = (
@@ -200,7 +199,7 @@ class _Survey:
         inputs = [(self.prose_name, self.prose, 0)]
         if self.repeats:
             # Nothing predicts the first copy, or the first token of the second.
-            skip = _ordinary(self.repeats[:1]) // 2 + 1
+            skip = count_ordinary(self.repeats[:1]) // 2 + 1
             inputs.insert(0, ("the repeat of random tokens", self.repeats, skip))
         results = []
         for name, sequences, skip in inputs:
@@ -219,26 +218,6 @@ class _Survey:
                 names = [f"{layer}.{head}" for layer, head in off]
                 results.append(Ablation(names, name, whole, loss, loss - whole))
         return results
-
-    def trace_patterns(self) -> list[Pattern]:
-        titles = list(self.texts)[:_MOST_TEXTS_DRAWN]
-        budget = patterns.BUDGET // len(titles)
-        drawn = []
-        for title in titles:
-            start = self.encoder.windows(
-                self.texts[title], patterns.longest_pattern(self.model, budget)
-            )[0]
-            omitted = _ordinary(self.windows[title]) - _ordinary([start])
-            drawn.append(patterns.trace(self.model, start, title, budget, omitted))
-        short = {
-            "Random tokens, repeated": probes.repeated_tokens(self.encoder, 12, 1)[0],
-            "Subject and verb": self.encoder.sentence(probes.SAMPLE_SENTENCE.split())[0],
-        }
-        return drawn + [
-            patterns.trace(self.model, tokens, title, patterns.BUDGET // 4)
-            for title, tokens in short.items()
-            if len(tokens.ids) <= self.encoder.window
-        ]
 
     def _task(self, name: str) -> str | None:
         return name if self.progress else None
@@ -269,10 +248,6 @@ def _window(model: ObservedModel, wanted: int | None) -> int:
     if model.context is not None and wanted > model.context:
         raise ValueError(f"the window, {wanted}, exceeds the model's context of {model.context}")
     return wanted
-
-
-def _ordinary(sequences: Sequence[Tokens]) -> int:
-    return sum(tokens.special.count(False) for tokens in sequences)
 
 
 def _values(per_head: PerHead, index: int) -> dict[str, float | None]:

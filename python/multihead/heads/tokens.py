@@ -23,6 +23,10 @@ class Tokens:
     special: list[bool]
 
 
+def count_ordinary(sequences: Sequence[Tokens]) -> int:
+    return sum(tokens.special.count(False) for tokens in sequences)
+
+
 class Encoder:
     """A tokenizer, for a model that takes `window` tokens at a time."""
 

@@ -154,6 +154,23 @@ def test_unsupported_models_are_refused_before_their_weights_are_needed(error, m
     assert cause in error("other")
 
 
+TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "cause"),
+    [
+        ("mamba", TINY, "no layer that uses"),
+        ("diffllama", TINY, "more than once"),
+        ("clip", {"text_config": TINY, "vision_config": TINY}, "cannot be run on text"),
+    ],
+)
+def test_models_that_prove_unsupported_when_run(error, model_type, fields, cause):
+    config = transformers.AutoConfig.for_model(model_type, **fields)
+    transformers.AutoModel.from_config(config).save_pretrained("other")
+    assert cause in error("other")
+
+
 def test_incomplete_models(error, tiny):
     encoder, tokenizer = tiny("bert")
     encoder.bert.save_pretrained("base")

@@ -73,7 +73,7 @@ def test_a_clicked_head_shows_its_scores_and_pattern(show, report):
     assert page.get_attribute("#text .query", "data-index") == str(query + 1)
 
     page.get_by_role("button", name="Subject and verb").click()
-    assert "the teacher that the farmers" in page.text_content("#text")
+    assert "the teacher who helped" in page.text_content("#text")
 
 
 def test_grid_colours_and_table_order(show, report):

@@ -61,6 +61,7 @@ def _packed(pattern: "Pattern") -> dict[str, Any]:
         "pieces": pattern.pieces,
         "special": [index for index, special in enumerate(pattern.special) if special],
         "omitted": pattern.omitted,
+        "query": pattern.query,
         "top": pattern.keys.shape[-1],
         "packed": base64.b64encode(zlib.compress(planes.tobytes())).decode(),
     }

@@ -77,7 +77,7 @@ class PatternView {
     if (pattern !== this.pattern) this.layOut(pattern);
     Object.assign(this, { pattern, head });
     pattern.paint(byId("map"), head, colourOfHead(head), 230);
-    this.focus(pattern.tellingQuery(head), true);
+    this.focus(pattern.query ?? pattern.tellingQuery(head), true);
   }
 
   layOut({ pieces, special, top, omitted, length }) {
@@ -114,7 +114,7 @@ class PatternView {
     const share = (tokens) => `${(100 * tokens) / pattern.length}%`;
     Object.assign(byId("map-row").style, { top: share(query), height: share(1) });
     const token = (index) => element("bdi", {}, pattern.pieces[index].trim() || "·");
-    const keys = row.slice(0, 4).map(({ key, weight }) => [token(key), element("span", {}, weight.toFixed(2))]);
+    const keys = row.slice(0, 3).map(({ key, weight }) => [token(key), element("span", {}, weight.toFixed(2))]);
     byId("readout").replaceChildren(token(query), " looks at ", ...keys.flat());
     this.drawArcs(row);
 
@@ -143,7 +143,7 @@ class PatternView {
       });
       const path = document.createElementNS(arcs.namespaceURI, "path");
       path.setAttribute("d", `M${start.point} C${start.control} ${end.control} ${end.point}`);
-      Object.assign(path.style, { strokeWidth: 1 + 2 * weight, opacity: 0.25 + 0.6 * weight });
+      Object.assign(path.style, { strokeWidth: 1 + 2 * weight, opacity: 0.25 + 0.4 * weight });
       return path;
     });
     arcs.replaceChildren(...paths);

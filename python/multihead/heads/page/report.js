@@ -46,7 +46,7 @@ function colourGrid() {
       head.cell.append(element("span", {}, shown(score, value)));
     } else if (!score && pattern) {
       const canvas = head.cell.appendChild(element("canvas"));
-      pattern.paint(canvas, head, share === 1 ? "#fff" : ink, 36);
+      pattern.paint(canvas, head, share === 1 ? "#fff" : ink, 28);
     }
   }
 
@@ -99,6 +99,8 @@ function choose(head) {
   tint(byId("detail"), colourOfHead(head));
   byId("head-name").textContent = `Head ${head.name}`;
   byId("head-labels").replaceChildren(...labelsOf(head));
+  const meaning = kindOf(head.labels[0])?.meaning ?? "fits none of the kinds";
+  byId("head-meaning").textContent = `This head ${meaning}.`;
   const rows = scores.map((score) => {
     const value = head.scores[score];
     const bar = tint(element("dd", { className: "bar" }), colourOfScore(score), shareOf(score, value));
