@@ -84,6 +84,10 @@ def read_settings(
         settings.options = {"causal": True, "scale": scale}
     elif family == "Llama":
         _add_llama_settings(settings, config, number, dim)
+    else:
+        settings.options["causal"] = any(_flag(config, n, False) for n in ("causal", "is_causal"))
+        if _flag(config, "add_zero_attn", False):
+            raise ValueError("the config sets add_zero_attn, which is not supported")
     return settings
 
 

@@ -69,6 +69,10 @@ def test_heads_are_never_guessed(run, plain, x):
     assert "--heads" in run.error("plain.safetensors", input=x)
     Path("config.json").write_text('{\r\n"n_heads": 4}', encoding="utf-8-sig")
     assert_close(run("plain.safetensors", input=x), plain(x))
+    Path("config.json").write_text('{"num_heads": 4, "causal": true}')
+    assert_close(run("plain.safetensors", input=x), plain(x, np.tri(7, dtype=bool)))
+    Path("config.json").write_text('{"num_heads": 4, "add_zero_attn": true}')
+    assert "add_zero_attn" in run.error("plain.safetensors", input=x)
     Path("config.json").write_text('{"n_heads": 4')
     assert "config.json is damaged" in run.error("plain.safetensors", input=x)
 
