@@ -28,6 +28,12 @@ bool call_arguments(call *c, PyObject *const *args, Py_ssize_t given, Py_ssize_t
     return true;
 }
 
+static bool has_room(const call *c, int tensors) {
+    if (c->count + tensors > CALL_MAX_TENSORS)
+        PyErr_SetString(PyExc_SystemError, "too many tensors in one call");
+    return c->count + tensors <= CALL_MAX_TENSORS;
+}
+
 bool call_tensor(call *c, PyObject *object, const char *name, tensor_role role,
                  const mha_tensor **tensor) {
     *tensor = NULL;
@@ -36,10 +42,8 @@ bool call_tensor(call *c, PyObject *object, const char *name, tensor_role role,
     if (role == ROLE_SAVED)
         role = c->backward ? ROLE_INPUT : ROLE_OUTPUT;
 
-    if (c->count == CALL_MAX_TENSORS) {
-        PyErr_SetString(PyExc_SystemError, "too many tensors in one call");
+    if (!has_room(c, 1))
         return false;
-    }
     mha_tensor *slot = &c->tensors[c->count];
     PyObject *owner = NULL;
     if (c->takes_torch && torch_is_tensor(object))
@@ -52,6 +56,27 @@ bool call_tensor(call *c, PyObject *object, const char *name, tensor_role role,
         return false;
     c->owners[c->count++] = owner;
     *tensor = slot;
+    return true;
+}
+
+bool call_thirds(call *c, const mha_tensor *whole, const char *name, const mha_tensor *thirds[3]) {
+    if (whole->rank == 0 || whole->shape[0] % 3 != 0) {
+        PyErr_Format(PyExc_ValueError, "%s does not split into query, key and value", name);
+        return false;
+    }
+    if (!has_room(c, 3))
+        return false;
+    const int64_t rows = whole->shape[0] / 3;
+    const int64_t bytes = rows * whole->strides[0] * (int64_t)mha_dtype_size(whole->dtype);
+    for (int i = 0; i < 3; i++) {
+        mha_tensor *third = &c->tensors[c->count];
+        c->owners[c->count++] = Py_NewRef(c->owners[whole - c->tensors]);
+        *third = *whole;
+        third->shape[0] = rows;
+        if (whole->data)
+            third->data = (char *)whole->data + i * bytes;
+        thirds[i] = third;
+    }
     return true;
 }
 

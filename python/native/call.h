@@ -10,7 +10,7 @@
 #include <multihead.h>
 
 /* More than the tables in fields.c can name for the largest call, the layer's backward. */
-#define CALL_MAX_TENSORS 72
+#define CALL_MAX_TENSORS 96
 
 typedef enum tensor_role {
     ROLE_INPUT,   /* copied if the library cannot read it where it lies */
@@ -49,6 +49,9 @@ bool call_arguments(call *c, PyObject *const *args, Py_ssize_t given, Py_ssize_t
 /* Describes an array, a tensor or a list. None gives a NULL descriptor. */
 bool call_tensor(call *c, PyObject *object, const char *name, tensor_role role,
                  const mha_tensor **tensor);
+
+/* Describes the three equal parts of the first axis of `whole`, which the call has described. */
+bool call_thirds(call *c, const mha_tensor *whole, const char *name, const mha_tensor *thirds[3]);
 
 /* Allocates an output of the kind, dtype and shape of `like`, but with `width` in its last axis.
  * Returns a reference that the call owns. */

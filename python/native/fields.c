@@ -65,6 +65,24 @@ static bool saved(call *c, const field *f, PyObject *value, void *record) {
     return call_tensor(c, value, f->name, ROLE_SAVED, (const mha_tensor **)place(f, record));
 }
 
+/* One tensor for the same field of the query, key and value projections, stacked in that order. */
+static bool stacked(call *c, const field *f, PyObject *value, void *record, tensor_role role) {
+    const mha_tensor *whole, *thirds[3];
+    if (!call_tensor(c, value, f->name, role, &whole) || !call_thirds(c, whole, f->name, thirds))
+        return false;
+    for (size_t i = 0; i < 3; i++)
+        *(const mha_tensor **)place(f, (char *)record + i * sizeof(mha_projection)) = thirds[i];
+    return true;
+}
+
+static bool stacked_input(call *c, const field *f, PyObject *value, void *record) {
+    return stacked(c, f, value, record, ROLE_INPUT);
+}
+
+static bool stacked_output(call *c, const field *f, PyObject *value, void *record) {
+    return stacked(c, f, value, record, ROLE_OUTPUT);
+}
+
 static bool flag(call *c, const field *f, PyObject *value, void *record) {
     (void)c;
     int truth = PyObject_IsTrue(value);
@@ -232,6 +250,8 @@ static const field layer_fields[] = {
     {"k_bias", input, offsetof(layer_arguments, layer.key.bias)},
     {"v_bias", input, offsetof(layer_arguments, layer.value.bias)},
     {"o_bias", input, offsetof(layer_arguments, layer.output.bias)},
+    {"qkv_weight", stacked_input, offsetof(layer_arguments, layer.query.weight)},
+    {"qkv_bias", stacked_input, offsetof(layer_arguments, layer.query.bias)},
     {"rotary_frequencies", input, offsetof(layer_arguments, layer.rotary_frequencies)},
     {"rotary_interleaved", flag, offsetof(layer_arguments, layer.rotary_interleaved)},
     {"allow_bf16_arithmetic", flag, offsetof(layer_arguments, layer.allow_bf16_arithmetic)},
@@ -268,6 +288,8 @@ static const field layer_gradient_fields[] = {
     {"k_bias", output, offsetof(mha_layer_gradients, key.bias)},
     {"v_bias", output, offsetof(mha_layer_gradients, value.bias)},
     {"o_bias", output, offsetof(mha_layer_gradients, output.bias)},
+    {"qkv_weight", stacked_output, offsetof(mha_layer_gradients, query.weight)},
+    {"qkv_bias", stacked_output, offsetof(mha_layer_gradients, query.bias)},
     {"mask", output, offsetof(mha_layer_gradients, mask)},
     {"sinks", output, offsetof(mha_layer_gradients, sinks)},
     {0},

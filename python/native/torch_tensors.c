@@ -1,5 +1,8 @@
 #include "torch_tensors.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "dlpack.h"
 
 /* Routes, as multihead/torch/_routes.py explains them. */
@@ -120,6 +123,22 @@ static bool fill(PyObject *object, const dlpack_tensor *view, const char *name, 
     return true;
 }
 
+/* Taking a fresh result's pages one by one can cost more than computing it. NumPy gives the same
+ * advice for its arrays; PyTorch does not. */
+static void advise_huge_pages(const mha_tensor *output) {
+#ifdef MADV_HUGEPAGE
+    size_t bytes = mha_dtype_size(output->dtype);
+    for (int axis = 0; axis < output->rank; axis++)
+        bytes *= (size_t)output->shape[axis];
+    if (bytes >= (size_t)4 << 20 && output->data) {
+        size_t before = (uintptr_t)output->data % (size_t)sysconf(_SC_PAGESIZE);
+        (void)madvise((char *)output->data - before, before + bytes, MADV_HUGEPAGE);
+    }
+#else
+    (void)output;
+#endif
+}
+
 PyObject *torch_describe(const call *c, PyObject *object, const char *name, tensor_role role,
                          mha_tensor *tensor) {
     if (!is_plain_type(object))
@@ -142,6 +161,8 @@ PyObject *torch_describe(const call *c, PyObject *object, const char *name, tens
               fill(owner, &view, name, c->gpu.function != NULL, tensor);
     if (!ok)
         Py_CLEAR(owner);
+    else if ((role == ROLE_OUTPUT || role == ROLE_FRESH) && !c->gpu.function)
+        advise_huge_pages(tensor);
     return owner;
 }
 

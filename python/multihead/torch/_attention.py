@@ -17,6 +17,7 @@ from ._operators import Operator, normalize_options
 from ._routes import AUTOCAST, FOREIGN, RECORDED, choose, kernels
 
 _MAX_RANK = 8  # MHA_MAX_RANK
+_CONSTANT_TYPES = frozenset({type(None), bool, int, float})
 
 _operator = Operator(
     name="attention",
@@ -90,9 +91,11 @@ def attend(
     probes: Probes | None = None,
 ) -> Sequence[Any]:
     """Returns out and what else is asked for, by any route."""
-    for name, operand in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(operand, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(operand).__name__}")
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        raise TypeError(f"q, k and v must be tensors, not {[type(x).__name__ for x in (q, k, v)]}")
+    if route == RECORDED and not (lse or weights or probes is not None) and _is_simple(options):
+        _routes.draw_seed(options)
+        return [_Simple.apply(q, k, v, options)]
     if route & (AUTOCAST | FOREIGN):
         q, k, v = _routes.autocast(q), _routes.autocast(k), _routes.autocast(v)
     options = normalize_options(options, q)
@@ -115,6 +118,62 @@ def attend(
     if probes is not None:
         results.append(_measure(q, k, None, options, False, False, probes)[-1])
     return results
+
+
+def _is_simple(options: Fields) -> bool:
+    """Whether every option is a constant, or a tensor that needs no gradient."""
+    for value in options.values():
+        if type(value) not in _CONSTANT_TYPES and (
+            type(value) is not Tensor or value.requires_grad
+        ):
+            return False
+    return True
+
+
+class _Simple(torch.autograd.Function):
+    """The usual case of training, with only q, k, v and out in the graph.
+
+    The general `Operator` costs more in Python than PyTorch takes for a small call in all.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: Fields) -> Tensor:
+        dtype = torch.float64 if q.dtype is torch.float64 else torch.float32
+        normalizer = q.new_empty((*q.shape[:-1], 2), dtype=dtype)
+        out = kernels.attention(q, k, v, None, {**options, "normalizer_out": normalizer})
+        ctx.options, tensors = {}, {}
+        for name, value in options.items():
+            (tensors if type(value) is Tensor else ctx.options)[name] = value
+        ctx.tensor_names = [*tensors]
+        ctx.save_for_backward(q, k, v, out, normalizer, *tensors.values())
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, normalizer, *tensors = ctx.saved_tensors
+        options = ctx.options | dict(zip(ctx.tensor_names, tensors, strict=True))
+        needs = ctx.needs_input_grad
+        same_batch = k.shape[:-2] == v.shape[:-2] and k.shape[:-3] == q.shape[:-3]
+        if same_batch and k.ndim == q.ndim and not (torch.is_grad_enabled() or choose(grad_out)):
+            dq = torch.empty_like(q) if needs[0] else None
+            dk = torch.empty_like(k) if needs[1] else None
+            dv = torch.empty_like(v) if needs[2] else None
+            options["normalizer_out"] = normalizer
+            kernels.attention_backward(
+                q, k, v, out, options, {"out": grad_out, "q": dq, "k": dk, "v": dv}
+            )
+            return dq, dk, dv, None
+
+        wanted = [name for name, needed in zip("qkv", needs, strict=False) if needed]
+        gradients = _operator.gradients(
+            {"q": q, "k": k, "v": v},
+            normalize_options(options, q),
+            {"out": out, "normalizer": normalizer},
+            {"out": grad_out},
+            wanted,
+            out.shape,
+        )
+        return *map(dict(zip(wanted, gradients, strict=True)).get, "qkv"), None
 
 
 def trains_gates(options: Fields) -> bool:

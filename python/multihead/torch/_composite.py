@@ -220,7 +220,12 @@ def linear_projections(arguments: Fields) -> list[Project]:
     def projection(weight: Tensor, bias: Tensor | None) -> Project:
         return lambda x: functional.linear(x, weight, bias)
 
-    return [projection(arguments[f"{p}_weight"], arguments.get(f"{p}_bias")) for p in "qkvo"]
+    def each(part: str) -> list[Any]:
+        if f"qkv_{part}" in arguments:
+            return [*arguments[f"qkv_{part}"].chunk(3), arguments.get(f"o_{part}")]
+        return [arguments.get(f"{p}_{part}") for p in "qkvo"]
+
+    return [projection(*pair) for pair in zip(each("weight"), each("bias"), strict=True)]
 
 
 def layer(arguments: Fields, options: Fields, returns: Returns) -> list[Tensor]:

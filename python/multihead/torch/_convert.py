@@ -115,18 +115,14 @@ class ConvertedAttention(nn.MultiheadAttention):
         return y.transpose(0, 1) if tokens_first else y, weights
 
     def _weights(self) -> Fields:
+        output = self.out_proj
+        given = {"o_weight": output.weight, "o_bias": output.bias, "qkv_bias": self.in_proj_bias}
         if self._qkv_same_embed_dim:
-            weights = self.in_proj_weight.chunk(3)
+            given["qkv_weight"] = self.in_proj_weight
         else:
-            weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
-        output, biases = self.out_proj, self.in_proj_bias
-        arguments: Fields = {"heads": self.num_heads, "o_weight": output.weight}
-        arguments["q_weight"], arguments["k_weight"], arguments["v_weight"] = weights
-        if biases is not None:
-            arguments["q_bias"], arguments["k_bias"], arguments["v_bias"] = biases.chunk(3)
-        if (output_bias := output.bias) is not None:
-            arguments["o_bias"] = output_bias
-        return arguments
+            given["q_weight"], given["k_weight"] = self.q_proj_weight, self.k_proj_weight
+            given["v_weight"] = self.v_proj_weight
+        return {"heads": self.num_heads} | {n: x for n, x in given.items() if x is not None}
 
     def _accepts(
         self, query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None, mask: Tensor | None

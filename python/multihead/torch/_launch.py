@@ -99,10 +99,14 @@ def layer_forward(
     further = _further(fields, x, (*tokens[:-1], heads, *tokens[-1:]), keys, returns)
     saved = []
     if returns.saved:
+        if "qkv_weight" in arguments:
+            widths = [arguments["qkv_weight"].shape[0] // 3] * 3
+        else:
+            widths = [arguments[name].shape[0] for name in ("q_weight", "k_weight", "v_weight")]
         saved = [
-            x.new_empty((*tokens, arguments["q_weight"].shape[0])),
-            x.new_empty((*key_tokens, arguments["k_weight"].shape[0])),
-            x.new_empty((*key_tokens, arguments["v_weight"].shape[0])),
+            x.new_empty((*tokens, widths[0])),
+            x.new_empty((*key_tokens, widths[1])),
+            x.new_empty((*key_tokens, widths[2])),
             x.new_empty((*tokens, heads_width)),
         ]
     if launch:
@@ -122,7 +126,7 @@ def layer_backward(
     found = _outputs.score_gradients(options, empty, arguments["x"], wanted)
     for name in wanted:
         if name in arguments:
-            found[name] = empty_alike(arguments[name], arguments[name].shape, None)
+            found[name] = torch.empty_like(arguments[name])
     if launch:
         projected = {name: saved[name] for name in LAYER_SAVED}
         kernels.layer_backward(arguments | projected, _with_saved(options, saved), given | found)

@@ -20,9 +20,11 @@ _OPERAND_TYPES = {
     "x": "Tensor",
     "key_input": "Tensor?",
     "value_input": "Tensor?",
-    **{f"{p}_weight": "Tensor" for p in "qkvo"},
-    **{f"{p}_bias": "Tensor?" for p in "qkvo"},
+    # "qkv" is the three input projections in one tensor, as nn.MultiheadAttention keeps them.
+    **{f"{p}_{part}": "Tensor?" for p in (*"qkvo", "qkv") for part in ("weight", "bias")},
 }
+
+_PROJECTION_FIELDS = [(f"W_{p}", f"{p}_weight", f"{p}_bias") for p in "qkvo"]
 
 _operator = Operator(
     name="layer",
@@ -86,24 +88,41 @@ def apply_projections(
     return _composite.layer_around(core, projections, arguments, options)
 
 
-def _is_plain(projection: Any) -> bool:
-    """Whether calling the module would do nothing but multiply by its weight and add its bias."""
-    return type(projection) is nn.Linear and not (
-        projection._forward_hooks
-        or projection._forward_pre_hooks
-        or projection._backward_hooks
-        or projection._backward_pre_hooks
-        or "forward" in projection.__dict__
-    )
+def _plain_weights(layer: nn.Module) -> Fields | None:
+    """The layer's weights and biases, if calling its projections would only apply those.
 
-
-def _has_global_hooks() -> bool:
-    return bool(
+    It reads the modules' own dicts: their attributes would take longer than a small layer does.
+    """
+    if (
         module_hooks._global_forward_hooks
         or module_hooks._global_forward_pre_hooks
         or module_hooks._global_backward_hooks
         or module_hooks._global_backward_pre_hooks
-    )
+    ):
+        return None
+    weights = {}
+    for name, weight, bias in _PROJECTION_FIELDS:
+        projection = layer._modules.get(name)
+        if type(projection) is not nn.Linear:
+            return None
+        state = projection.__dict__
+        if (
+            state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or state["_backward_hooks"]
+            or state["_backward_pre_hooks"]
+            or "forward" in state
+            or "weight" in state
+            or "bias" in state
+        ):
+            return None
+        parameters = state["_parameters"]
+        if "weight" not in parameters or "bias" not in parameters:
+            return None
+        weights[weight] = parameters["weight"]
+        if parameters["bias"] is not None:
+            weights[bias] = parameters["bias"]
+    return weights
 
 
 class MultiHeadAttention(nn.Module):
@@ -180,23 +199,20 @@ class MultiHeadAttention(nn.Module):
         fields: Fields = {"mask": mask, **options}
         if self.training and self.dropout:
             fields.setdefault("dropout", self.dropout)
-        given = {
-            "x": x,
-            "heads": self.n_heads,
-            "key_input": key_input,
-            "value_input": value_input,
-            "positions": positions if positions is None else torch.as_tensor(positions),
-            "rotary_frequencies": self.rotary_frequencies,
-            "rotary_interleaved": self.rotary_interleaved,
-            "allow_bf16_arithmetic": self.allow_bf16_arithmetic,
-        }
-        projections = [self.W_q, self.W_k, self.W_v, self.W_o]
-        plain = all(map(_is_plain, projections)) and not _has_global_hooks()
-        if plain:
-            for letter, projection in zip("qkvo", projections, strict=True):
-                given[f"{letter}_weight"] = projection.weight
-                given[f"{letter}_bias"] = projection.bias
-        arguments = {name: value for name, value in given.items() if value is not None}
+        weights = _plain_weights(self)
+        plain = weights is not None
+        arguments: Fields = {"x": x, "heads": self.n_heads, **(weights or {})}
+        if key_input is not None:
+            arguments["key_input"] = key_input
+        if value_input is not None:
+            arguments["value_input"] = value_input
+        if positions is not None:
+            arguments["positions"] = torch.as_tensor(positions, device=x.device)
+        if self.rotary_frequencies is not None:
+            arguments["rotary_frequencies"] = self.rotary_frequencies
+            arguments["rotary_interleaved"] = self.rotary_interleaved
+        if self.allow_bf16_arithmetic:
+            arguments["allow_bf16_arithmetic"] = True
 
         if cache is not None or counts is not None:
             if not plain or return_lse or return_weights or statistics is not None:
@@ -207,6 +223,7 @@ class MultiHeadAttention(nn.Module):
         if plain:
             results = apply_layer(arguments, fields, return_lse, return_weights, statistics)
         else:
+            projections = [self.W_q, self.W_k, self.W_v, self.W_o]
             results = apply_projections(
                 projections, arguments, fields, return_lse, return_weights, statistics
             )

@@ -84,6 +84,8 @@ class Operator:
     def __post_init__(self) -> None:
         types = self.argument_types | OPTION_TYPES
         self.input_names = tuple(types)
+        self._saved_names = (self.result, "weights", *self.saved)
+        self._given_names = (self.result, "lse", "weights")
         inputs = ", ".join(f"{kind} {name}" for name, kind in types.items())
         self.forward_op = _register(
             self.name,
@@ -126,14 +128,6 @@ class Operator:
         further = ["lse"] * returns.lse + ["weights"] * returns.weights
         return [self.result, *further, *(self.saved if returns.saved else ())]
 
-    @property
-    def _saved_names(self) -> tuple[str, ...]:
-        return (self.result, "weights", *self.saved)
-
-    @property
-    def _given_names(self) -> tuple[str, ...]:
-        return (self.result, "lse", "weights")
-
     def _forward_flat(self, *flat: Any, launch: bool) -> list[Tensor]:
         return self.forward(*self._split(flat), Returns(*flat[-3:]), launch)
 
@@ -175,19 +169,30 @@ class Operator:
         options = dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True), **ctx.settings)
         arguments = {name: options.pop(name) for name in self.argument_types if name in options}
         saved = {name: options.pop(name) for name in self._saved_names if name in options}
-        given = _present(self._output_names(ctx.returns._replace(saved=False)), gradients)
+        given = _present(self._output_names(ctx.returns), gradients)
         if not given:
             return [None] * len(wanted)
+        return self.gradients(arguments, options, saved, given, wanted, ctx.result_shape)
 
+    def gradients(
+        self,
+        arguments: Fields,
+        options: Fields,
+        saved: Fields,
+        given: Fields,
+        wanted: Collection[str],
+        result_shape: Sequence[int],
+    ) -> Sequence[Tensor | None]:
+        """Runs backward by the route that the `given` gradients and autograd's state need."""
         route = _routes.choose(*given.values())
         if route & _routes.FOREIGN or torch.is_grad_enabled() or needs_composite(wanted):
-            return self._differentiate_composite(arguments, options, ctx.returns, given, wanted)
+            return self._differentiate_composite(arguments, options, given, wanted)
         if self.result not in given:
             like = next(iter(arguments.values()))
-            given[self.result] = like.new_zeros(()).expand(ctx.result_shape)
+            given[self.result] = like.new_zeros(()).expand(result_shape)
         if "weights" not in given:
             saved.pop("weights", None)
-        if not ctx.returns.saved:  # a graph that was captured for inference is being trained
+        if "normalizer" not in saved:  # a graph that was captured for inference is being trained
             outputs = self.forward_op(*self._flatten(arguments, options), *Returns(saved=True))
             saved.update(zip(self.saved, outputs[1:], strict=True))
         if not route & _routes.TRACED:
@@ -200,15 +205,11 @@ class Operator:
         )
 
     def _differentiate_composite(
-        self,
-        arguments: Fields,
-        options: Fields,
-        returns: Returns,
-        given: Fields,
-        wanted: Collection[str],
+        self, arguments: Fields, options: Fields, given: Fields, wanted: Collection[str]
     ) -> Sequence[Tensor | None]:
         """Gradients that PyTorch can differentiate again, or that are batched."""
         create_graph = torch.is_grad_enabled()
+        returns = Returns("lse" in given, "weights" in given)
         with torch.enable_grad():
             inputs = []
             for name in wanted:
