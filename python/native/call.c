@@ -10,7 +10,6 @@ PyObject *cache_full_error;
 void call_begin(call *c, PyObject *module, bool backward) {
     c->takes_torch = torch_owns_module(module);
     c->backward = backward;
-    c->declines_grad = false;
     c->gpu.function = NULL;
     c->count = 0;
 }
@@ -87,7 +86,7 @@ PyObject *call_new_output(call *c, const mha_tensor *like, int64_t width,
     if (wanted.rank > 0)
         wanted.shape[wanted.rank - 1] = width;
     PyObject *output = c->takes_torch && torch_is_tensor(owner) ? torch_new(owner, like, &wanted)
-                                                                : numpy_new(owner, &wanted);
+                                                                : numpy_new(&wanted);
     if (!output)
         return NULL;
     bool ok = call_tensor(c, output, "the result", ROLE_FRESH, tensor);

@@ -30,7 +30,6 @@ typedef struct gpu_target {
 typedef struct call {
     bool takes_torch; /* made through multihead.torch */
     bool backward;
-    bool declines_grad; /* fail on a tensor that requires a gradient */
     gpu_target gpu;
     int count;
     mha_tensor tensors[CALL_MAX_TENSORS];
@@ -50,6 +49,11 @@ bool call_arguments(call *c, PyObject *const *args, Py_ssize_t given, Py_ssize_t
 bool call_tensor(call *c, PyObject *object, const char *name, tensor_role role,
                  const mha_tensor **tensor);
 
+static inline bool call_input(call *c, PyObject *object, const char *name,
+                              const mha_tensor **tensor) {
+    return call_tensor(c, object, name, ROLE_INPUT, tensor);
+}
+
 /* Describes the three equal parts of the first axis of `whole`, which the call has described. */
 bool call_thirds(call *c, const mha_tensor *whole, const char *name, const mha_tensor *thirds[3]);
 
@@ -67,6 +71,8 @@ bool check_status(const call *c, mha_status status);
 bool check_argument_count(Py_ssize_t given, Py_ssize_t expected);
 bool check_rank(const char *name, int rank);
 bool refuse_dtype(const char *name, PyObject *dtype);
+
+#define FAST_FUNCTION(name) {#name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL}
 
 /* Evaluates a library call without the GIL, and sets `ok`. Does nothing if `ok` is false. */
 #define RUN_UNLOCKED(ok, c, library_call)                                                          \

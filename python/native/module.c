@@ -1,6 +1,7 @@
 /* The module multihead._native: settings, queries and the life of a cache. */
 #include "fields.h"
 #include "numpy_arrays.h"
+#include "torch_shortcuts.h"
 #include "torch_tensors.h"
 #include "wrappers.h"
 
@@ -103,7 +104,7 @@ static PyObject *cache_view(PyObject *Py_UNUSED(module), PyObject *capsule) {
 }
 
 static PyObject *for_torch(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
-    return torch_new_module(tensor_functions);
+    return torch_new_module(tensor_functions, torch_shortcuts);
 }
 
 static PyMethodDef functions[] = {

@@ -7,16 +7,17 @@ bool numpy_import(void) {
     return PyArray_ImportNumPyAPI() == 0;
 }
 
+static PyTypeObject *bfloat16_type; /* NULL until it is first met */
+
 /* Goes by name, so that ml_dtypes is imported only by those who use it. */
 static bool is_bfloat16(const PyArray_Descr *descr) {
-    static PyTypeObject *known;
-    if (descr->typeobj == known)
+    if (descr->typeobj == bfloat16_type)
         return true;
     PyObject *name = PyType_GetName(descr->typeobj);
     if (name && PyUnicode_CompareWithASCIIString(name, "bfloat16") == 0)
-        known = (PyTypeObject *)Py_NewRef((PyObject *)descr->typeobj);
+        bfloat16_type = (PyTypeObject *)Py_NewRef((PyObject *)descr->typeobj);
     Py_XDECREF(name);
-    return descr->typeobj == known;
+    return descr->typeobj == bfloat16_type;
 }
 
 static bool find_dtype(PyArray_Descr *descr, mha_dtype *dtype) {
@@ -103,15 +104,6 @@ PyObject *numpy_describe(PyObject *object, const char *name, tensor_role role, m
     return (PyObject *)array;
 }
 
-PyObject *numpy_new(PyObject *like, const mha_tensor *wanted) {
-    npy_intp shape[MHA_MAX_RANK];
-    for (int axis = 0; axis < wanted->rank; axis++)
-        shape[axis] = wanted->shape[axis];
-    PyArray_Descr *descr = PyArray_DESCR((PyArrayObject *)like);
-    Py_INCREF((PyObject *)descr);
-    return PyArray_NewFromDescr(&PyArray_Type, descr, wanted->rank, shape, NULL, NULL, 0, NULL);
-}
-
 static PyArray_Descr *descr_of(mha_dtype dtype) {
     static const int type_numbers[] = {
         [MHA_F32] = NPY_FLOAT32, [MHA_F16] = NPY_FLOAT16, [MHA_F64] = NPY_FLOAT64,
@@ -121,14 +113,20 @@ static PyArray_Descr *descr_of(mha_dtype dtype) {
     if (dtype != MHA_BF16)
         return PyArray_DescrFromType(type_numbers[dtype]);
 
-    PyArray_Descr *descr = NULL;
-    PyObject *module = PyImport_ImportModule("ml_dtypes");
-    PyObject *type = module ? PyObject_GetAttrString(module, "bfloat16") : NULL;
-    if (type)
-        PyArray_DescrConverter(type, &descr);
-    Py_XDECREF(type);
-    Py_XDECREF(module);
-    return descr;
+    if (!bfloat16_type) {
+        PyObject *module = PyImport_ImportModule("ml_dtypes");
+        bfloat16_type = module ? (PyTypeObject *)PyObject_GetAttrString(module, "bfloat16") : NULL;
+        Py_XDECREF(module);
+    }
+    return bfloat16_type ? PyArray_DescrFromTypeObject((PyObject *)bfloat16_type) : NULL;
+}
+
+PyObject *numpy_new(const mha_tensor *wanted) {
+    npy_intp shape[MHA_MAX_RANK];
+    for (int axis = 0; axis < wanted->rank; axis++)
+        shape[axis] = wanted->shape[axis];
+    PyArray_Descr *descr = descr_of(wanted->dtype);
+    return descr ? PyArray_Empty(wanted->rank, shape, descr, 0) : NULL;
 }
 
 PyObject *numpy_view(const mha_tensor *tensor, PyObject *owner) {

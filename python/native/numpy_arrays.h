@@ -9,8 +9,8 @@ bool numpy_import(void);
 /* Returns a new reference to the array that `tensor` now describes. */
 PyObject *numpy_describe(PyObject *object, const char *name, tensor_role role, mha_tensor *tensor);
 
-/* A new array with the dtype of the array `like` and the shape of `wanted`. */
-PyObject *numpy_new(PyObject *like, const mha_tensor *wanted);
+/* A new array with the dtype and shape of `wanted`. */
+PyObject *numpy_new(const mha_tensor *wanted);
 
 /* A read-only array on memory that `owner` keeps alive. */
 PyObject *numpy_view(const mha_tensor *tensor, PyObject *owner);

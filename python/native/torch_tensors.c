@@ -5,9 +5,6 @@
 
 #include "dlpack.h"
 
-/* Routes, as multihead/torch/_routes.py explains them. */
-enum { ROUTE_FOREIGN = 1, ROUTE_RECORDED = 2, ROUTE_TRACED = 4, ROUTE_AUTOCAST = 8 };
-
 /* Functions of torch._C that tell of a mode, and the route for the first one that is on. */
 static struct {
     const char *name;
@@ -59,7 +56,7 @@ static int truth_of(PyObject *result) {
     return truth;
 }
 
-static int requires_grad(PyObject *object) {
+int torch_requires_grad(PyObject *object) {
     return truth_of(PyObject_GetAttr(object, torch.requires_grad_name));
 }
 
@@ -144,10 +141,6 @@ PyObject *torch_describe(const call *c, PyObject *object, const char *name, tens
     if (!is_plain_type(object))
         return PyErr_Format(PyExc_TypeError, "%s is a %R, whose memory may not hold its values",
                             name, Py_TYPE(object));
-    if (c->declines_grad && role != ROLE_FRESH && requires_grad(object) != 0) {
-        PyErr_SetNone(PyExc_RuntimeError);
-        return NULL;
-    }
     dlpack_tensor view;
     const char *repair = NULL;
     if (torch.exchange->borrow(object, &view) != 0 ||
@@ -181,8 +174,11 @@ PyObject *torch_new(PyObject *like, const mha_tensor *layout, const mha_tensor *
     return shape ? PyObject_CallMethod(like, "new_empty", "(N)", shape) : NULL;
 }
 
-/* The route that PyTorch's modes ask for, or -1 after an exception. */
-static int route_of_modes(void) {
+int torch_is_recording(void) {
+    return truth_of(PyObject_CallNoArgs(torch.is_grad_enabled));
+}
+
+int torch_route_of_modes(void) {
     PyObject *level = PyObject_GetAttr(torch.forward_ad, torch.forward_level_name);
     if (!level)
         return -1;
@@ -198,38 +194,13 @@ static int route_of_modes(void) {
     return 0;
 }
 
-bool torch_allows_direct(call *c) {
-    int recording = route_of_modes() ? -1 : truth_of(PyObject_CallNoArgs(torch.is_grad_enabled));
-    c->declines_grad = recording != 0;
-    return recording >= 0;
+bool torch_is_foreign(PyObject *tensor) {
+    dlpack_tensor view;
+    if (is_plain_type(tensor) && torch.exchange->borrow(tensor, &view) == 0)
+        return !is_in_host_memory(&view);
+    PyErr_Clear(); /* sparse, nested, meta and batched tensors have no memory to borrow */
+    return true;
 }
-
-/* The route for the tensors among the arguments. Python finishes the choice for ROUTE_TRACED. */
-static PyObject *route(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    int found = route_of_modes();
-    int recording = found < 0 ? -1 : truth_of(PyObject_CallNoArgs(torch.is_grad_enabled));
-    if (recording < 0)
-        return NULL;
-    for (Py_ssize_t i = 0; i < count && !(found & (ROUTE_FOREIGN | ROUTE_TRACED)); i++) {
-        if (!torch_is_tensor(args[i]))
-            continue;
-        dlpack_tensor view;
-        /* Sparse, nested, meta and batched tensors have no memory to borrow. */
-        if (!is_plain_type(args[i]) || torch.exchange->borrow(args[i], &view) != 0 ||
-            !is_in_host_memory(&view)) {
-            PyErr_Clear();
-            found = ROUTE_FOREIGN;
-        } else if (recording && requires_grad(args[i]) > 0) {
-            found |= ROUTE_RECORDED;
-        }
-    }
-    return PyErr_Occurred() ? NULL : PyLong_FromLong(found);
-}
-
-static PyMethodDef torch_functions[] = {
-    {"route", (PyCFunction)(void (*)(void))route, METH_FASTCALL, NULL},
-    {0},
-};
 
 static bool find_exchange(void) {
     PyObject *capsule = PyObject_GetAttrString(torch.tensor_type, "__dlpack_c_exchange_api__");
@@ -249,7 +220,7 @@ static bool keep(PyObject **kept, const char *module_name, const char *name) {
     return *kept != NULL;
 }
 
-PyObject *torch_new_module(PyMethodDef *functions) {
+PyObject *torch_new_module(PyMethodDef *functions, PyMethodDef *shortcuts) {
     if (torch.module)
         return Py_NewRef(torch.module);
     torch.requires_grad_name = PyUnicode_InternFromString("requires_grad");
@@ -267,7 +238,7 @@ PyObject *torch_new_module(PyMethodDef *functions) {
 
     PyObject *module = torch.is_neg ? PyModule_New("multihead._native.torch") : NULL;
     if (module && (PyModule_AddFunctions(module, functions) < 0 ||
-                   PyModule_AddFunctions(module, torch_functions) < 0))
+                   PyModule_AddFunctions(module, shortcuts) < 0))
         Py_CLEAR(module);
     torch.module = Py_XNewRef(module);
     return module;

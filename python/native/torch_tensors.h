@@ -4,17 +4,24 @@
 
 #include "call.h"
 
-/* Returns a module with `functions` in which they take tensors, return tensors, and follow
- * torch.get_num_threads(). They know nothing of autograd. */
-PyObject *torch_new_module(PyMethodDef *functions);
+/* Routes, as multihead/torch/_routes.py explains them. */
+enum { ROUTE_FOREIGN = 1, ROUTE_RECORDED = 2, ROUTE_TRACED = 4, ROUTE_AUTOCAST = 8 };
+
+/* Returns a module with both lists of functions, in which they take tensors, return tensors, and
+ * follow torch.get_num_threads(). */
+PyObject *torch_new_module(PyMethodDef *functions, PyMethodDef *shortcuts);
 
 bool torch_owns_module(const PyObject *module);
 bool torch_is_tensor(PyObject *object);
 bool torch_read_threads(int32_t *threads);
 
-/* Whether no transform, tracer, dispatch mode or autocast is at work, so that a call may bypass
- * PyTorch's dispatcher. If so, makes `c` decline the tensors that autograd must record. */
-bool torch_allows_direct(call *c);
+/* Whether the library cannot read the tensor on the CPU. */
+bool torch_is_foreign(PyObject *tensor);
+
+/* These return -1 after an exception. */
+int torch_route_of_modes(void); /* what transforms, tracers and autocast ask for */
+int torch_is_recording(void);
+int torch_requires_grad(PyObject *tensor);
 
 /* Returns a new reference to the tensor that `tensor` now describes. */
 PyObject *torch_describe(const call *c, PyObject *object, const char *name, tensor_role role,

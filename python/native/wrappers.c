@@ -1,7 +1,6 @@
 #include "wrappers.h"
 
 #include "fields.h"
-#include "torch_tensors.h"
 
 typedef const mha_tensor *tensor;
 
@@ -15,10 +14,6 @@ typedef mha_status gpu_layer_forward(const mha_layer *, const mha_layer_io *, co
 #define ON_DEVICE(c, cpu_function, gpu_type, ...)                                                  \
     ((c).gpu.function ? ((gpu_type *)(c).gpu.function)(__VA_ARGS__, (c).gpu.stream)                \
                       : cpu_function(__VA_ARGS__))
-
-static bool read_input(call *c, PyObject *object, const char *name, tensor *input) {
-    return call_tensor(c, object, name, ROLE_INPUT, input);
-}
 
 static int64_t last_axis(tensor t) {
     return t->rank > 0 ? t->shape[t->rank - 1] : 0;
@@ -41,39 +36,12 @@ static PyObject *attention(PyObject *module, PyObject *const *args, Py_ssize_t c
     tensor q, k, v, out;
     stored_options s;
     PyObject *result = args[3];
-    bool ok = read_input(&c, args[0], "q", &q) && read_input(&c, args[1], "k", &k) &&
-              read_input(&c, args[2], "v", &v) &&
+    bool ok = call_input(&c, args[0], "q", &q) && call_input(&c, args[1], "k", &k) &&
+              call_input(&c, args[2], "v", &v) &&
               call_tensor(&c, args[3], "out", ROLE_OUTPUT, &out) && read_options(&c, args[4], &s) &&
               (!v || ensure_output(&c, q, last_axis(v), &out, &result));
     RUN_UNLOCKED(ok, &c, ON_DEVICE(c, mha_attention, gpu_attention, q, k, v, out, &s.options));
     return call_end(&c, ok, result);
-}
-
-/* Whether PyTorch's rules of broadcasting give these shapes the meaning that ours do. */
-static bool means_the_same_to_torch(tensor q, tensor k, tensor v, bool grouped) {
-    if (!q || !k || !v || q->rank != k->rank || q->rank != v->rank)
-        return false;
-    int heads = q->rank - 3;
-    return grouped || heads < 0 || k->shape[heads] == q->shape[heads] || k->shape[heads] == 1;
-}
-
-/* (q, k, v, options, grouped) -> out. The short way for plain inference on tensors: in any other
- * case, bad arguments among them, it returns NotImplemented and leaves the call to Python. */
-static PyObject *try_attention(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    call c;
-    call_begin(&c, module, false);
-    tensor q, k, v, out = NULL;
-    stored_options s;
-    PyObject *result = NULL;
-    bool ok = count == 5 && c.takes_torch && torch_is_tensor(args[0]) && torch_allows_direct(&c) &&
-              read_input(&c, args[0], "q", &q) && read_input(&c, args[1], "k", &k) &&
-              read_input(&c, args[2], "v", &v) &&
-              means_the_same_to_torch(q, k, v, args[4] == Py_True) &&
-              read_options(&c, args[3], &s) && ensure_output(&c, q, last_axis(v), &out, &result);
-    RUN_UNLOCKED(ok, &c, mha_attention(q, k, v, out, &s.options));
-    if (!ok && PyErr_ExceptionMatches(PyExc_Exception))
-        PyErr_Clear();
-    return call_end(&c, ok || !PyErr_Occurred(), ok ? result : Py_NotImplemented);
 }
 
 /* (q, k, heads, queries, weights, options) */
@@ -82,8 +50,8 @@ static PyObject *attention_weights(PyObject *module, PyObject *const *args, Py_s
     call_begin(&c, module, false);
     tensor q, k, heads, queries, weights;
     stored_options s;
-    bool ok = check_argument_count(count, 6) && read_input(&c, args[0], "q", &q) &&
-              read_input(&c, args[1], "k", &k) &&
+    bool ok = check_argument_count(count, 6) && call_input(&c, args[0], "q", &q) &&
+              call_input(&c, args[1], "k", &k) &&
               call_tensor(&c, args[2], "heads", ROLE_INDICES, &heads) &&
               call_tensor(&c, args[3], "queries", ROLE_INDICES, &queries) &&
               call_tensor(&c, args[4], "weights", ROLE_OUTPUT, &weights) &&
@@ -99,9 +67,9 @@ static PyObject *attention_backward(PyObject *module, PyObject *const *args, Py_
     tensor q, k, v, out;
     stored_options s;
     mha_gradients gradients;
-    bool ok = call_arguments(&c, args, count, 6) && read_input(&c, args[0], "q", &q) &&
-              read_input(&c, args[1], "k", &k) && read_input(&c, args[2], "v", &v) &&
-              read_input(&c, args[3], "out", &out) && read_options(&c, args[4], &s) &&
+    bool ok = call_arguments(&c, args, count, 6) && call_input(&c, args[0], "q", &q) &&
+              call_input(&c, args[1], "k", &k) && call_input(&c, args[2], "v", &v) &&
+              call_input(&c, args[3], "out", &out) && read_options(&c, args[4], &s) &&
               read_gradients(&c, args[5], &gradients);
     RUN_UNLOCKED(ok, &c,
                  ON_DEVICE(c, mha_attention_backward, gpu_attention_backward, q, k, v, out,
@@ -117,8 +85,8 @@ static PyObject *merge(PyObject *module, PyObject *const *args, Py_ssize_t count
     bool ok = check_argument_count(count, 4) &&
               call_tensor(&c, args[0], "out", ROLE_OUTPUT, &out) &&
               call_tensor(&c, args[1], "normalizer", ROLE_OUTPUT, &normalizer) &&
-              read_input(&c, args[2], "part_out", &part_out) &&
-              read_input(&c, args[3], "part_normalizer", &part_normalizer);
+              call_input(&c, args[2], "part_out", &part_out) &&
+              call_input(&c, args[3], "part_normalizer", &part_normalizer);
     RUN_UNLOCKED(ok, &c, mha_merge(out, normalizer, part_out, part_normalizer));
     return call_end(&c, ok, Py_None);
 }
@@ -159,7 +127,7 @@ static PyObject *cache_append(PyObject *module, PyObject *const *args, Py_ssize_
     mha_cache *cache;
     tensor k, v, counts;
     bool ok = check_argument_count(count, 4) && read_cache(args[0], &cache) &&
-              read_input(&c, args[1], "k", &k) && read_input(&c, args[2], "v", &v) &&
+              call_input(&c, args[1], "k", &k) && call_input(&c, args[2], "v", &v) &&
               call_tensor(&c, args[3], "counts", ROLE_INDICES, &counts);
     RUN_UNLOCKED(ok, &c, mha_cache_append(cache, k, v, counts));
     return call_end(&c, ok, Py_None);
@@ -196,17 +164,15 @@ static PyObject *cache_attention(PyObject *module, PyObject *const *args, Py_ssi
     stored_options s;
     PyObject *result = Py_None;
     bool ok = check_argument_count(count, 3) && read_cache(args[0], &cache) &&
-              read_input(&c, args[1], "q", &q) && read_options(&c, args[2], &s) &&
+              call_input(&c, args[1], "q", &q) && read_options(&c, args[2], &s) &&
               ensure_output(&c, q, last_axis(&mha_cache_view(cache)->v), &out, &result);
     RUN_UNLOCKED(ok, &c, mha_cache_attention(cache, q, out, &s.options));
     return call_end(&c, ok, result);
 }
 
-#define FAST_FUNCTION(name) {#name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL}
-
 PyMethodDef tensor_functions[] = {
     FAST_FUNCTION(attention),
-    FAST_FUNCTION(try_attention),
+
     FAST_FUNCTION(attention_weights),
     FAST_FUNCTION(attention_backward),
     FAST_FUNCTION(merge),

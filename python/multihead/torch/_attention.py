@@ -17,7 +17,6 @@ from ._operators import Operator, normalize_options
 from ._routes import AUTOCAST, FOREIGN, RECORDED, choose, kernels
 
 _MAX_RANK = 8  # MHA_MAX_RANK
-_CONSTANT_TYPES = frozenset({type(None), bool, int, float})
 
 _operator = Operator(
     name="attention",
@@ -72,7 +71,7 @@ def attention(
     `options` are those of `multihead.Options`. Dropout takes its seed from PyTorch's generator.
     """
     if not (return_lse or return_weights or statistics is not None or is_dynamo_compiling()):
-        out = kernels.try_attention(q, k, v, options, True)
+        out = _shortcut(q, k, v, options, True)
         if out is not NotImplemented:
             return out
     route = choose(q, k, v, *options.values())
@@ -93,9 +92,6 @@ def attend(
     """Returns out and what else is asked for, by any route."""
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         raise TypeError(f"q, k and v must be tensors, not {[type(x).__name__ for x in (q, k, v)]}")
-    if route == RECORDED and not (lse or weights or probes is not None) and _is_simple(options):
-        _routes.draw_seed(options)
-        return [_Simple.apply(q, k, v, options)]
     if route & (AUTOCAST | FOREIGN):
         q, k, v = _routes.autocast(q), _routes.autocast(k), _routes.autocast(v)
     options = normalize_options(options, q)
@@ -120,60 +116,49 @@ def attend(
     return results
 
 
-def _is_simple(options: Fields) -> bool:
-    """Whether every option is a constant, or a tensor that needs no gradient."""
-    for value in options.values():
-        if type(value) not in _CONSTANT_TYPES and (
-            type(value) is not Tensor or value.requires_grad
-        ):
-            return False
-    return True
+def _shortcut(q: Tensor, k: Tensor, v: Tensor, options: Fields, grouped: bool) -> Any:
+    """Returns `out` for the usual eager calls, and NotImplemented for the rest.
 
-
-class _Simple(torch.autograd.Function):
-    """The usual case of training, with only q, k, v and out in the graph.
-
-    The general `Operator` costs more in Python than PyTorch takes for a small call in all.
+    `attend` takes longer in Python than PyTorch does for the whole of a small call.
     """
+    if options.get("dropout"):
+        if choose(q, k, v, *options.values()) & ~RECORDED:
+            return NotImplemented
+        _routes.draw_seed(options)
+    result = kernels.try_attention(q, k, v, options, grouped)
+    return _Recorded.apply(q, k, v, options, result) if type(result) is tuple else result
+
+
+class _Recorded(torch.autograd.Function):
+    """Puts a finished shortcut into the graph."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: Fields) -> Tensor:
-        dtype = torch.float64 if q.dtype is torch.float64 else torch.float32
-        normalizer = q.new_empty((*q.shape[:-1], 2), dtype=dtype)
-        out = kernels.attention(q, k, v, None, {**options, "normalizer_out": normalizer})
-        ctx.options, tensors = {}, {}
-        for name, value in options.items():
-            (tensors if type(value) is Tensor else ctx.options)[name] = value
-        ctx.tensor_names = [*tensors]
-        ctx.save_for_backward(q, k, v, out, normalizer, *tensors.values())
-        return out
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: Fields, result: tuple[Any, ...]
+    ) -> Tensor:
+        ctx.options, ctx.normalizer = options, result[0]
+        ctx.save_for_backward(q, k, v, *result[1:])  # the options' too, so that changes are noticed
+        return result[1]
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, normalizer, *tensors = ctx.saved_tensors
-        options = ctx.options | dict(zip(ctx.tensor_names, tensors, strict=True))
+        q, k, v, out = ctx.saved_tensors[:4]
         needs = ctx.needs_input_grad
-        same_batch = k.shape[:-2] == v.shape[:-2] and k.shape[:-3] == q.shape[:-3]
-        if same_batch and k.ndim == q.ndim and not (torch.is_grad_enabled() or choose(grad_out)):
-            dq = torch.empty_like(q) if needs[0] else None
-            dk = torch.empty_like(k) if needs[1] else None
-            dv = torch.empty_like(v) if needs[2] else None
-            options["normalizer_out"] = normalizer
-            kernels.attention_backward(
-                q, k, v, out, options, {"out": grad_out, "q": dq, "k": dk, "v": dv}
-            )
-            return dq, dk, dv, None
+        if not is_dynamo_compiling():
+            found = kernels.try_backward(q, k, v, out, ctx.options, ctx.normalizer, grad_out, needs)
+            if found is not NotImplemented:
+                return *found, None, None
 
         wanted = [name for name, needed in zip("qkv", needs, strict=False) if needed]
         gradients = _operator.gradients(
             {"q": q, "k": k, "v": v},
-            normalize_options(options, q),
-            {"out": out, "normalizer": normalizer},
+            normalize_options(ctx.options, q),
+            {"out": out, "normalizer": torch.from_numpy(ctx.normalizer)},
             {"out": grad_out},
             wanted,
             out.shape,
         )
-        return *map(dict(zip(wanted, gradients, strict=True)).get, "qkv"), None
+        return *map(dict(zip(wanted, gradients, strict=True)).get, "qkv"), None, None
 
 
 def trains_gates(options: Fields) -> bool:
@@ -217,8 +202,8 @@ def scaled_dot_product_attention(
         options["causal"], options["q_offset"] = True, 0
     if dropout_p:
         options["dropout"] = dropout_p
-    elif not is_dynamo_compiling():
-        out = kernels.try_attention(query, key, value, options, enable_gqa)
+    if not is_dynamo_compiling():
+        out = _shortcut(query, key, value, options, enable_gqa)
         if out is not NotImplemented:
             return out
 

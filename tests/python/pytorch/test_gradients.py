@@ -57,6 +57,29 @@ def test_gradcheck(options, library_calls):
     assert "attention_backward" in library_calls
 
 
+@each_option
+@pytest.mark.parametrize("frozen", [None, 0, 2])
+def test_the_shortcut_gives_the_gradients_of_the_general_route(options, frozen, library_calls):
+    options = {
+        name: torch.tensor(value) if isinstance(value, list | np.ndarray) else value
+        for name, value in options.items()
+    }
+    inputs = [x.requires_grad_(i != frozen) for i, x in enumerate(problem(options, ())[1])]
+    trained = [x for x in inputs if x.requires_grad]
+    short = mt.attention(*inputs, **options).square().sum()
+    general = mt.attention(*inputs, **options, return_lse=True)[0].square().sum()
+    expected = torch.autograd.grad(general, trained)
+    assert_close(torch.autograd.grad(short, trained, retain_graph=True), expected, rtol=0, atol=0)
+    assert library_calls == ["try_attention", "attention", "attention_backward", "try_backward"]
+    assert_close(torch.autograd.grad(short, trained, create_graph=True), expected)
+
+
+def test_a_scale_that_wants_a_gradient_is_refused():
+    x = torch.randn(2, 5, 4)
+    with pytest.raises(TypeError, match="scale must be a number"):
+        mt.attention(x, x, x, scale=torch.tensor(0.5, requires_grad=True))
+
+
 @pytest.mark.parametrize("name", ["all at once", "packed"])
 def test_gradcheck_of_every_element(name):
     assert gradcheck(*problem(OPTIONS[name], trained=("mask", "sinks", "gates")))
