@@ -242,7 +242,7 @@ static void score_again(const sweep *s, int64_t index, const mha_tile *tile) {
     } else {
         mha_score_panel(tile, s->head,
                         mha_skip_keys(s->pass, s->keys, false, tile->keys.begin - s->span.begin),
-                        panel_part(s, index, s->at->queries), (mha_prefetch){0}, (mha_prefetch){0});
+                        panel_part(s, index, s->at->queries), (mha_prefetch[MHA_PREFETCHES]){0});
     }
     mha_apply_rules(tile, s->head, spare, shared_part(s, s->at->slopes));
 }

@@ -151,6 +151,7 @@ static void choose_rows(mha_sweep *sweep, const mha_inspection *r, int64_t slot,
     for (int64_t done = 0; done < count; done += width) {
         mha_panel *panel = mha_sweep_panel(sweep, sweep->panel_count++);
         panel->rows = mha_min(width, count - done);
+        panel->consecutive = !r->queries.given;
         for (int64_t row = 0; row < panel->rows; row++) {
             panel->head[row] = (int32_t)head;
             panel->query[row] = (int32_t)chosen(&r->queries, first + done + row);

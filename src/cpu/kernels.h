@@ -58,16 +58,17 @@ typedef struct mha_product {
     mha_guard guard;
     double scale;
     const void *rescale;
-    mha_prefetch prefetch[MHA_PREFETCHES];
+    const mha_prefetch *prefetch; /* MHA_PREFETCHES of them, or NULL */
 } mha_product;
 
 /* Up to MHA_MAX_LANES (query, head) rows that share a KV head. Entries from `rows` to `lanes`
  * repeat the last row. */
 typedef struct mha_panel {
     int64_t rows, lanes;
-    mha_range seen;  /* the keys that any row sees */
-    mha_range clear; /* the keys that every row's range holds */
-    bool reads_mask; /* the array mask says more than the ranges do */
+    bool consecutive; /* its rows are successive queries of one head */
+    mha_range seen;   /* the keys that any row sees */
+    mha_range clear;  /* the keys that every row's range holds */
+    bool reads_mask;  /* the array mask says more than the ranges do */
     int32_t head[MHA_MAX_LANES], query[MHA_MAX_LANES], position[MHA_MAX_LANES];
     int32_t begin[MHA_MAX_LANES], end[MHA_MAX_LANES];
     uint32_t dropout_start[MHA_MAX_LANES], dropout_salt[MHA_MAX_LANES];

@@ -150,7 +150,8 @@ static void multiply_depth(const task *t, const mha_matrix *w, mha_range depth, 
                 .lanes = mha_min(products->panel, lanes - lane),
                 .depth = mha_cells(products, length_of(depth)),
                 .update = is_first ? MHA_SET : MHA_ADD,
-                .prefetch = {{start + share, ahead.count * (panel + 1) / panels - share, bytes}}});
+                .prefetch = (mha_prefetch[MHA_PREFETCHES]){
+                    {start + share, ahead.count * (panel + 1) / panels - share, bytes}}});
         }
     }
 }

@@ -14,6 +14,13 @@ mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem) {
     pass->tile_keys = pass->kernels->panel * pass->kernels->real_size > 64 ? 96 : 128;
     pass->hides_pairs =
         problem->mask.given || problem->left < MHA_UNLIMITED || problem->right < MHA_UNLIMITED;
+    /* Data that fits in L2 is likely there, and small heads are best left to the CPU's prefetcher.
+     */
+    const double elements =
+        (double)problem->batch.count * (double)(problem->dim + problem->value_dim) *
+        (double)(problem->heads * problem->queries + problem->kv_heads * problem->keys);
+    pass->prefetches = elements * (double)mha_element_size(problem->dtype) > 256e3 &&
+                       mha_max(problem->queries * problem->group, problem->keys) > 64;
     return mha_index_mask(&pass->mask, problem, pass->kernels);
 }
 
@@ -23,7 +30,12 @@ void mha_panel_init(mha_panel *panel, const mha_head *head, int64_t first, int64
     int32_t query = (int32_t)(group == 1 ? first : first / group);
     int32_t member = (int32_t)(first - (int64_t)query * group);
     panel->rows = rows;
-    for (int64_t row = 0; row < rows; row++) {
+    panel->consecutive = group == 1;
+    for (int32_t row = 0; group == 1 && row < rows; row++) {
+        panel->head[row] = first_head;
+        panel->query[row] = query + row;
+    }
+    for (int64_t row = 0; group > 1 && row < rows; row++) {
         panel->head[row] = first_head + member;
         panel->query[row] = query;
         if (++member == group) {
@@ -37,33 +49,40 @@ void mha_panel_init(mha_panel *panel, const mha_head *head, int64_t first, int64
 static void describe_ranges(mha_panel *panel, const mha_head *head) {
     const mha_problem *p = head->pass->problem;
     const mha_sequence s = head->sequence;
-    const mha_range all = {0, s.valid_keys};
-    mha_range seen = {0, 0};
-    mha_range clear = all;
-    bool reads_mask = false;
-    if (!head->pass->hides_pairs) {
-        seen = all;
-        for (int64_t lane = 0; lane < panel->lanes; lane++) {
-            panel->begin[lane] = 0;
-            panel->end[lane] = (int32_t)all.end;
-        }
-    }
-    for (int64_t lane = 0; head->pass->hides_pairs && lane < panel->lanes; lane++) {
-        mha_range keys = mha_visible_keys(p, &s, panel->query[lane]);
-        if (p->mask.given) {
-            const mha_mask_row *row =
-                mha_mask_row_at(&head->pass->mask, &s, panel->head[lane], panel->query[lane]);
-            keys = mha_range_overlap(keys, mha_mask_row_keys(row, &s));
-            reads_mask |= !row->is_range;
-        }
+    const int64_t lanes = panel->lanes;
+    const bool by_position = p->left < MHA_UNLIMITED || p->right < MHA_UNLIMITED;
+    for (int64_t lane = 0; lane < lanes; lane++) {
+        const mha_range keys = by_position ? mha_visible_keys(p, &s, panel->query[lane])
+                                           : (mha_range){0, s.valid_keys};
         panel->begin[lane] = (int32_t)keys.begin;
         panel->end[lane] = (int32_t)keys.end;
-        seen = mha_range_hull(seen, keys);
+    }
+    panel->seen = panel->clear = (mha_range){0, s.valid_keys};
+    panel->reads_mask = false;
+    if (!head->pass->hides_pairs)
+        return;
+
+    const mha_mask_index mask = head->pass->mask;
+    mha_range seen = {s.valid_keys, 0};
+    mha_range clear = {0, s.valid_keys};
+    bool all_ranges = true;
+    for (int64_t lane = 0; lane < lanes; lane++) {
+        mha_range keys = {panel->begin[lane], panel->end[lane]};
+        if (mask.rows) {
+            const mha_mask_row *row =
+                mha_mask_row_at(&mask, &s, panel->head[lane], panel->query[lane]);
+            keys = mha_range_overlap(keys, mha_mask_row_keys(row, &s));
+            all_ranges &= row->is_range;
+            panel->begin[lane] = (int32_t)keys.begin;
+            panel->end[lane] = (int32_t)keys.end;
+        }
+        if (!mha_range_is_empty(keys))
+            seen = (mha_range){mha_min(seen.begin, keys.begin), mha_max(seen.end, keys.end)};
         clear = mha_range_overlap(clear, keys);
     }
     panel->seen = mha_range_is_empty(seen) ? (mha_range){0, 0} : seen;
     panel->clear = clear;
-    panel->reads_mask = reads_mask;
+    panel->reads_mask = !all_ranges;
 }
 
 static void read_per_head(double *values, const mha_panel *panel, const mha_head *head,
@@ -122,14 +141,22 @@ mha_range mha_panel_keys(const mha_panel *panel, const mha_head *head, mha_range
     return keys;
 }
 
-static mha_rows rows_from(char **start, const mha_panel *panel, const mha_head *head,
-                          const mha_view *view, int64_t first_column, int64_t columns) {
+static void fill_addresses(char **start, char *first, int64_t stride, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        start[i] = first + i * stride;
+}
+
+MHA_INLINE mha_rows rows_from(char **start, const mha_panel *panel, const mha_head *head,
+                              const mha_view *view, int64_t first_column, int64_t columns) {
     char *const origin = mha_query_row(head->pass->problem, view, &head->sequence, 0, 0) +
                          first_column * view->column;
     const int64_t head_stride = view->head;
     const int64_t row_stride = view->row;
     const int64_t rows = panel->rows;
-    for (int64_t row = 0; row < rows; row++)
+    if (panel->consecutive)
+        fill_addresses(start, origin + panel->head[0] * head_stride + panel->query[0] * row_stride,
+                       row_stride, rows);
+    for (int64_t row = 0; !panel->consecutive && row < rows; row++)
         start[row] = origin + panel->head[row] * head_stride + panel->query[row] * row_stride;
     return (mha_rows){start, rows, columns, view->column, view->dtype, NULL, 0};
 }
@@ -143,11 +170,6 @@ mha_rows mha_panel_key_columns(char **start, const mha_panel *panel, const mha_h
                                const mha_view *view, mha_range keys) {
     return rows_from(start, panel, head, view, head->sequence.first_key + keys.begin,
                      keys.end - keys.begin);
-}
-
-static void fill_addresses(char **start, char *first, int64_t stride, int64_t count) {
-    for (int64_t i = 0; i < count; i++)
-        start[i] = first + i * stride;
 }
 
 static void find_keys(char **start, const mha_head *head, const mha_view *view, mha_range keys) {
@@ -223,13 +245,13 @@ void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head)
 }
 
 void mha_score_panel(const mha_tile *tile, const mha_head *head, mha_operand keys,
-                     const void *queries, mha_prefetch prefetch, mha_prefetch more) {
+                     const void *queries, mha_prefetch prefetch[MHA_PREFETCHES]) {
     const mha_problem *p = head->pass->problem;
     const mha_kernels *products = head->pass->products;
     char *start[MHA_MAX_LANES];
-    if (tile->panel->reads_mask) {
+    if (tile->panel->reads_mask && p->mask.row && p->queries * p->keys > 128 * 128) {
         const mha_rows mask = mha_panel_key_columns(start, tile->panel, head, &p->mask, tile->keys);
-        more = mha_prefetch_rows(&mask, 0, mask.count);
+        prefetch[1] = mha_prefetch_rows(&mask, 0, mask.count);
     }
     products->multiply(&(mha_product){.c = tile->scores,
                                       .c_stride = tile->stride,
@@ -241,7 +263,7 @@ void mha_score_panel(const mha_tile *tile, const mha_head *head, mha_operand key
                                       .depth = mha_cells(products, p->dim),
                                       .update = products->paired ? MHA_SCALE : MHA_SET,
                                       .scale = p->scale,
-                                      .prefetch = {prefetch, more}});
+                                      .prefetch = prefetch});
 }
 
 void mha_pack_few_queries(void *reals, const mha_panel *panel, const mha_head *head) {

@@ -15,6 +15,7 @@ typedef struct mha_pass {
     const mha_kernels *products; /* for packing and multiplying: the same, or paired */
     mha_mask_index mask;
     int64_t tile_keys;
+    bool prefetches;
     bool hides_pairs; /* a tile may hold hidden pairs, behind which NaN may lie */
 } mha_pass;
 
@@ -91,9 +92,9 @@ int64_t mha_key_buffer_bytes(const mha_pass *pass, int64_t columns);
 void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head);
 
 /* Scaled dot products of a panel's queries with the keys of a [key][lane] tile. Meanwhile it
- * fetches `prefetch`, and the tile's part of the mask if that will be read, or else `more`. */
+ * fetches `prefetch`, whose last entry gives way to the tile's part of a large mask. */
 void mha_score_panel(const mha_tile *tile, const mha_head *head, mha_operand keys,
-                     const void *queries, mha_prefetch prefetch, mha_prefetch more);
+                     const void *queries, mha_prefetch prefetch[MHA_PREFETCHES]);
 
 /* The same two steps for few rows and a [row][key] tile. `queries` are padded rows of reals. */
 void mha_pack_few_queries(void *reals, const mha_panel *panel, const mha_head *head);

@@ -127,10 +127,34 @@ static void sweep_few_rows(const mha_sweep *sweep) {
 /* A tile's keys and values. They are made ready by the first panel that sees any of them. */
 typedef struct key_tile {
     mha_range span;
-    int64_t ahead; /* keys in the next tile */
+    int64_t ahead; /* keys in the next tile, to fetch */
     bool ready;
     mha_operand keys, values;
 } key_tile;
+
+/* The products fetch what will be needed soon, a little at a time, so that nothing waits on
+ * memory: this tile's values and the next tile's keys, the next panel's queries, and the lines
+ * that this panel's outputs will go to. */
+typedef struct lookahead {
+    mha_prefetch while_scoring[MHA_PREFETCHES], while_summing[MHA_PREFETCHES];
+    mha_key_addresses keys, values;
+    char *queries[MHA_MAX_LANES], *outputs[MHA_MAX_LANES];
+} lookahead;
+
+static void look_past_panel(lookahead *next, const mha_sweep *sweep, int64_t index, bool is_first,
+                            bool is_last) {
+    const mha_problem *p = sweep->head.pass->problem;
+    const mha_panel *panel = mha_sweep_panel(sweep, index);
+    if (is_first && index + 1 < sweep->panel_count) {
+        const mha_rows rows = mha_panel_rows(next->queries, panel + 1, &sweep->head, &p->q, p->dim);
+        next->while_scoring[1] = mha_prefetch_rows(&rows, 0, rows.count);
+    }
+    if (is_last) {
+        const mha_rows rows =
+            mha_panel_rows(next->outputs, panel, &sweep->head, &p->out, p->value_dim);
+        next->while_summing[1] = mha_prefetch_rows(&rows, 0, rows.count);
+    }
+}
 
 static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_range keys,
                    bool is_first) {
@@ -143,50 +167,37 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
                            sweep->careful};
     const int64_t skipped = keys.begin - shared->span.begin;
     const bool reused = sweep->panel_count * pass->kernels->panel >= 64;
+    const bool loads = !shared->ready;
+    char *queries = mha_sweep_part(sweep, index, at->queries);
 
-    /* While the first panel computes, the values arrive from memory, and then the next keys. */
-    mha_key_addresses key_room;
-    mha_key_addresses value_room;
-    mha_rows value_rows = {0};
-    mha_prefetch values_ahead = {0};
-    mha_prefetch keys_ahead = {0};
-    if (!shared->ready) {
+    lookahead next;
+    for (int i = 0; i < MHA_PREFETCHES; i++)
+        next.while_scoring[i] = next.while_summing[i] = (mha_prefetch){0};
+    if (pass->prefetches)
+        look_past_panel(&next, sweep, index, is_first, keys.end >= panel->seen.end);
+    mha_rows values;
+    if (loads) {
         const mha_rows rows =
-            mha_key_rows(&key_room, head, &p->k, p->dim, shared->span, shared->ahead);
+            mha_key_rows(&next.keys, head, &p->k, p->dim, shared->span, shared->ahead);
+        values = sweep->with_values
+                     ? mha_key_rows(&next.values, head, &p->v, p->value_dim, shared->span, 0)
+                     : (mha_rows){0};
         shared->keys = mha_key_operand(head, &p->k, &rows, false, reused, sweep->memory + at->keys);
-        keys_ahead = mha_prefetch_rows(&rows, rows.count, rows.ahead);
-        if (sweep->with_values) {
-            value_rows = mha_key_rows(&value_room, head, &p->v, p->value_dim, shared->span, 0);
-            values_ahead = mha_prefetch_rows(&value_rows, 0, value_rows.count);
-        }
         shared->ready = true;
+        next.while_scoring[0] = mha_prefetch_rows(&values, 0, pass->prefetches ? values.count : 0);
+        next.while_summing[0] = mha_prefetch_rows(&rows, rows.count, rows.ahead);
     }
+    if (is_first)
+        mha_pack_queries(queries, panel, head);
 
-    /* So do the next panel's queries, and in the end the lines that this one's outputs go to. */
-    char *query_room[MHA_MAX_LANES];
-    char *out_room[MHA_MAX_LANES];
-    mha_prefetch queries_ahead = {0};
-    mha_prefetch out_ahead = {0};
-    if (is_first) {
-        mha_pack_queries(mha_sweep_part(sweep, index, at->queries), panel, head);
-        if (index + 1 < sweep->panel_count) {
-            const mha_rows rows = mha_panel_rows(query_room, panel + 1, head, &p->q, p->dim);
-            queries_ahead = mha_prefetch_rows(&rows, 0, rows.count);
-        }
-    }
-    if (keys.end >= panel->seen.end) {
-        const mha_rows rows = mha_panel_rows(out_room, panel, head, &p->out, p->value_dim);
-        out_ahead = mha_prefetch_rows(&rows, 0, rows.count);
-    }
-
-    mha_score_panel(&tile, head, mha_skip_keys(pass, shared->keys, false, skipped),
-                    mha_sweep_part(sweep, index, at->queries), values_ahead, queries_ahead);
+    mha_score_panel(&tile, head, mha_skip_keys(pass, shared->keys, false, skipped), queries,
+                    next.while_scoring);
     weigh_tile(sweep, index, &tile);
     if (!sweep->with_values)
         return;
-    if (value_rows.count)
+    if (loads)
         shared->values =
-            mha_key_operand(head, &p->v, &value_rows, true, reused, sweep->memory + at->values);
+            mha_key_operand(head, &p->v, &values, true, reused, sweep->memory + at->values);
     pass->products->multiply(
         &(mha_product){.c = mha_sweep_part(sweep, index, at->outputs),
                        .c_stride = panel->lanes,
@@ -199,7 +210,7 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
                        .update = is_first ? MHA_SET : MHA_RESCALE,
                        .rescale = state_of(sweep, index).rescale,
                        .guard = sweep->careful ? MHA_GUARD_B : MHA_UNGUARDED,
-                       .prefetch = {keys_ahead, out_ahead}});
+                       .prefetch = next.while_summing});
 }
 
 static void sweep_panels(const mha_sweep *sweep) {
@@ -216,7 +227,7 @@ static void sweep_panels(const mha_sweep *sweep) {
     for (int64_t key = seen.begin; key < seen.end;) {
         key_tile shared = {.span = mha_tile_around(key, sweep->keys.begin, pass->tile_keys, seen)};
         key = shared.span.end;
-        shared.ahead = mha_min(seen.end - key, pass->tile_keys);
+        shared.ahead = pass->prefetches ? mha_min(seen.end - key, pass->tile_keys) : 0;
         for (int64_t index = 0; index < sweep->panel_count; index++) {
             const mha_range keys =
                 mha_panel_keys(mha_sweep_panel(sweep, index), &sweep->head, shared.span);

@@ -10,8 +10,9 @@
 #include "base/status.h"
 #include "cpu/float_state.h"
 
-/* Multiply-adds that repay waking one more worker: about two microseconds. */
-#define WORK_FOR_A_WORKER 100e3
+/* Multiply-adds that repay waking one more worker: about five microseconds. */
+#define WORK_FOR_A_WORKER 200e3
+#define BRIEF_WORK 2e6 /* for each worker */
 
 static atomic_int chosen_threads;
 static mha_parallel_for *host_loop;
@@ -50,26 +51,28 @@ mha_team mha_team_for(int threads, double work) {
         threads = 1;
 #endif
     const double worthwhile = work / WORK_FOR_A_WORKER;
-    return (mha_team){threads, worthwhile >= threads ? threads : (int)mha_max((int)worthwhile, 1)};
+    const int workers = worthwhile >= threads ? threads : (int)mha_max((int)worthwhile, 1);
+    return (mha_team){threads, workers, work < BRIEF_WORK * workers};
 }
 
 mha_team mha_team_limit(mha_team team, int64_t tasks) {
-    return (mha_team){team.threads, (int)mha_clamp(tasks, 1, team.workers)};
+    team.workers = (int)mha_clamp(tasks, 1, team.workers);
+    return team;
 }
 
 typedef struct loop {
     mha_task_body *body;
     void *argument;
     int64_t tasks, workers;
+    bool brief;
     _Alignas(64) _Atomic int64_t next;
 } loop;
 
 /* Takes runs of tasks that shrink towards the end: neighbours share their keys in one core's
  * cache, tiny tasks share one atomic operation, and the workers still finish together. */
 static void take_tasks(loop *shared, int worker) {
-    const mha_float_state saved = mha_float_enter(true);
     const int64_t tasks = shared->tasks;
-    const int64_t shares = shared->workers > 1 ? shared->workers * 3 : 1;
+    const int64_t shares = shared->workers * 3;
     int64_t first = atomic_load_explicit(&shared->next, memory_order_relaxed);
     while (first < tasks) {
         const int64_t end = first + mha_ceil_div(tasks - first, shares);
@@ -78,6 +81,20 @@ static void take_tasks(loop *shared, int worker) {
             continue;
         for (; first < end; first++)
             shared->body(shared->argument, first, worker);
+    }
+}
+
+/* Brief work is dealt out evenly instead, and a repeated call finds its data in the same core. */
+static void work(loop *shared, int worker, int workers) {
+    const mha_float_state saved = mha_float_enter(true);
+    if (shared->brief || workers == 1) {
+        const int64_t share = shared->tasks / workers;
+        const int64_t extra = shared->tasks % workers;
+        const int64_t first = worker * share + mha_min(worker, extra);
+        for (int64_t task = first; task < first + share + (worker < extra); task++)
+            shared->body(shared->argument, task, worker);
+    } else {
+        take_tasks(shared, worker);
     }
     mha_float_leave(saved);
 }
@@ -91,7 +108,7 @@ static void run_for_host(void *argument, int64_t task, int worker) {
 
 void mha_parallel(mha_team team, int64_t tasks, mha_task_body *body, void *argument) {
     team = mha_team_limit(team, tasks);
-    loop shared = {body, argument, tasks, team.workers, 0};
+    loop shared = {body, argument, tasks, team.workers, team.brief, 0};
     if (team.workers > 1 && host_loop) {
         host_loop(host_context, tasks, team.workers, run_for_host, &shared);
         return;
@@ -100,11 +117,11 @@ void mha_parallel(mha_team team, int64_t tasks, mha_task_body *body, void *argum
     if (team.workers > 1) {
 #pragma omp parallel num_threads(team.threads)
         if (omp_get_thread_num() < team.workers)
-            take_tasks(&shared, omp_get_thread_num());
+            work(&shared, omp_get_thread_num(), (int)mha_min(team.workers, omp_get_num_threads()));
         return;
     }
 #endif
-    take_tasks(&shared, 0);
+    work(&shared, 0, 1);
 }
 
 #if defined(_OPENMP) && !defined(__clang__)

@@ -7,6 +7,7 @@
 typedef struct mha_team {
     int threads; /* the pool's size, which stays the same so that OpenMP keeps its threads */
     int workers; /* how many of them take tasks */
+    bool brief;  /* the work is too short to repay balancing it */
 } mha_team;
 
 /* A team for work of about this many multiply-adds. `threads` is a call's option, or 0. */

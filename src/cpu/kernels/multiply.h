@@ -112,7 +112,7 @@ MHA_INLINE void multiply_columns(const mha_product *p, int64_t lane, int vectors
     int64_t quota[MHA_PREFETCHES];
     UNROLLED
     for (int i = 0; i < MHA_PREFETCHES; i++) {
-        const int64_t runs = lane == 0 ? p->prefetch[i].count : 0;
+        const int64_t runs = lane == 0 && p->prefetch ? p->prefetch[i].count : 0;
         quota[i] = runs ? mha_ceil_div(runs * most, p->rows) : 0;
     }
     for (int64_t row = 0; row < p->rows;) {
