@@ -121,9 +121,8 @@ static void finish_key_sums(sweep *s, const mha_view *view, key_sums sums, doubl
     const mha_range keys = s->task->keys;
     mha_key_addresses room;
     for (int64_t key = keys.begin; sums.reals && key < keys.end; key += MHA_MAX_TILE_KEYS) {
-        mha_rows rows =
-            mha_key_rows(&room, s->head, view, sums.columns,
-                         (mha_range){key, mha_min(key + MHA_MAX_TILE_KEYS, keys.end)}, 0);
+        mha_rows rows = mha_key_rows(&room, s->head, view, sums.columns,
+                                     (mha_range){key, mha_min(key + MHA_MAX_TILE_KEYS, keys.end)});
         for (int64_t i = 0; i < rows.count; i++)
             room.scales[i] = scale;
         rows.scales = room.scales;
@@ -215,14 +214,14 @@ static void finish_panel(sweep *s, int64_t index) {
 static void load_keys(sweep *s, bool reused) {
     const mha_problem *p = s->problem;
     mha_key_addresses room;
-    mha_rows rows = mha_key_rows(&room, s->head, &p->k, p->dim, s->span, 0);
+    mha_rows rows = mha_key_rows(&room, s->head, &p->k, p->dim, s->span);
     s->stacked_keys =
         mha_key_operand(s->head, &p->k, &rows, true, reused, shared_part(s, s->at->stacked_keys));
     s->keys =
         s->pass->products->paired
             ? mha_key_operand(s->head, &p->k, &rows, false, reused, shared_part(s, s->at->keys))
             : (mha_operand){s->stacked_keys.cells, s->stacked_keys.step, s->stacked_keys.row};
-    rows = mha_key_rows(&room, s->head, &p->v, p->value_dim, s->span, 0);
+    rows = mha_key_rows(&room, s->head, &p->v, p->value_dim, s->span);
     s->values =
         mha_key_operand(s->head, &p->v, &rows, false, reused, shared_part(s, s->at->values));
 }
@@ -234,15 +233,15 @@ static void score_again(const sweep *s, int64_t index, const mha_tile *tile) {
     if (has_few_rows(s)) {
         mha_key_addresses room;
         const mha_tile by_row = {tile->panel, spare, s->pass->tile_keys, tile->keys, true, false};
-        mha_rows rows = mha_key_rows(&room, s->head, &p->k, p->dim, tile->keys, 0);
+        mha_rows rows = mha_key_rows(&room, s->head, &p->k, p->dim, tile->keys);
         mha_score_few(&by_row, s->head, &rows, shared_part(s, s->at->few_queries));
-        rows = mha_buffer_rows(room.start, s->pass->kernels, spare, by_row.stride,
-                               tile->panel->rows, rows.count);
+        rows =
+            mha_buffer_rows(s->pass->kernels, spare, by_row.stride, tile->panel->rows, rows.count);
         s->pass->kernels->pack_panel(tile->scores, tile->stride, &rows, 1);
     } else {
         mha_score_panel(tile, s->head,
                         mha_skip_keys(s->pass, s->keys, false, tile->keys.begin - s->span.begin),
-                        panel_part(s, index, s->at->queries), (mha_prefetch[MHA_PREFETCHES]){0});
+                        panel_part(s, index, s->at->queries), (mha_rows[MHA_PREFETCHES]){0});
     }
     mha_apply_rules(tile, s->head, spare, shared_part(s, s->at->slopes));
 }
@@ -281,7 +280,7 @@ static void add_to_mask(sweep *s, const mha_tile *tile) {
     const mha_kernels *kernels = s->pass->kernels;
     char *by_row = shared_part(s, s->at->spare);
     char *start[MHA_MAX_LANES];
-    mha_rows rows = mha_buffer_rows(start, kernels, by_row, s->pass->tile_keys, tile->panel->rows,
+    mha_rows rows = mha_buffer_rows(kernels, by_row, s->pass->tile_keys, tile->panel->rows,
                                     tile->keys.end - tile->keys.begin);
     s->finite &= kernels->store_panel(&rows, shared_part(s, s->at->d_scores), tile->stride, NULL);
     rows = mha_panel_key_columns(start, tile->panel, s->head, &s->at->gradients.mask, tile->keys);
@@ -294,9 +293,8 @@ static void add_to_keys(const sweep *s, const mha_tile *tile, key_sums sums, con
     const mha_kernels *products = s->pass->products;
     const int64_t keys = tile->keys.end - tile->keys.begin;
     if (products->paired) {
-        char *start[MHA_MAX_TILE_KEYS];
         const mha_rows rows =
-            mha_buffer_rows(start, products, factors, tile->stride, keys, tile->panel->rows);
+            mha_buffer_rows(products, factors, tile->stride, keys, tile->panel->rows);
         products->pack_rows(shared_part(s, s->at->spare), tile->stride, &rows);
         factors = shared_part(s, s->at->spare);
     }

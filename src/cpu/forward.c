@@ -85,9 +85,8 @@ static bool keep_partial(const mha_sweep *sweep, int64_t index, void *context) {
     const int64_t first = partial_index(job, &sweep->head, task->chunk, index * kernels->panel);
     for (int64_t row = 0; row < rows; row++)
         job->partial_softmaxes[first + row] = mha_sweep_softmax(sweep, index, row);
-    char *start[MHA_MAX_LANES];
     const mha_rows outputs =
-        mha_buffer_rows(start, kernels, partial_output(job, first), job->partial_stride, rows,
+        mha_buffer_rows(kernels, partial_output(job, first), job->partial_stride, rows,
                         job->pass->problem->value_dim);
     return mha_sweep_store(sweep, index, &outputs);
 }

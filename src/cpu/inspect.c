@@ -80,7 +80,9 @@ static mha_rows weight_rows(char **start, const finished *f, int64_t first, int6
             first * r->weights.column +
             (r->chooses ? mha_query_row(p, &r->weights, &f->head->sequence, f->slot, f->first + row)
                         : row_of(f, &r->weights, row));
-    return (mha_rows){start, f->panel->rows, count, r->weights.column, r->weights.dtype, NULL, 0};
+    mha_rows rows = mha_view_rows(&r->weights, NULL, f->panel->rows, count);
+    rows.list = start;
+    return rows;
 }
 
 static void write_weights(const finished *f) {

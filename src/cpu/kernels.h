@@ -10,18 +10,37 @@
 #include "attention/range.h"
 
 #define MHA_MAX_LANES 64      /* rows in a panel */
-#define MHA_MAX_TILE_KEYS 256 /* keys in a tile */
+#define MHA_MAX_TILE_KEYS 512 /* keys in a tile */
 #define MHA_FEW_ROWS 8        /* up to this many rows cannot fill the lanes: see few_rows.h */
 
-/* Rows that may lie anywhere: in a strided tensor, in several heads, or in pages. */
+/* Rows that lie a stride apart, or else anywhere: in several heads, or in pages. */
 typedef struct mha_rows {
-    char *const *start;
+    char *first;
     int64_t count, columns;
-    int64_t step; /* bytes from one column to the next */
+    int64_t stride, step; /* bytes to the next row, and to the next column */
     mha_dtype dtype;
+    char *const *list;    /* if not NULL, the rows' addresses, in place of `first` and `stride` */
     const double *scales; /* one for each row: i8 rows need them, and stores may have them */
-    int64_t ahead;        /* start[] has this many more rows, to fetch into the CPU's cache */
 } mha_rows;
+
+MHA_INLINE char *mha_row_start(const mha_rows *rows, int64_t row) {
+    return rows->list ? rows->list[row] : rows->first + row * rows->stride;
+}
+
+/* `count` rows of a view, a stride apart. */
+MHA_INLINE mha_rows mha_view_rows(const mha_view *view, char *first, int64_t count,
+                                  int64_t columns) {
+    return (mha_rows){first, count, columns, view->row, view->column, view->dtype, NULL, NULL};
+}
+
+MHA_INLINE mha_rows mha_some_rows(mha_rows rows, int64_t first, int64_t count) {
+    if (rows.list)
+        rows.list += first;
+    else
+        rows.first += first * rows.stride;
+    rows.count = count;
+    return rows;
+}
 
 typedef enum mha_update {
     MHA_SET,     /* c = a b */
@@ -40,11 +59,7 @@ typedef struct mha_operand {
     int64_t row, step; /* bytes to the next row of c, and to the next cell of the sum */
 } mha_operand;
 
-/* Memory to fetch into the CPU's cache while a product runs: `count` runs of `bytes`. */
-typedef struct mha_prefetch {
-    char *const *start;
-    int64_t count, bytes;
-} mha_prefetch;
+/* A product can fetch this many sets of rows into the CPU's cache while it runs. */
 #define MHA_PREFETCHES 2
 
 /* c[rows][lanes] from a[rows][depth] and b[depth][lanes]; `lanes` is whole vectors. */
@@ -58,7 +73,7 @@ typedef struct mha_product {
     mha_guard guard;
     double scale;
     const void *rescale;
-    const mha_prefetch *prefetch; /* MHA_PREFETCHES of them, or NULL */
+    const mha_rows *prefetch; /* MHA_PREFETCHES of them, or NULL */
 } mha_product;
 
 /* Up to MHA_MAX_LANES (query, head) rows that share a KV head. Entries from `rows` to `lanes`
@@ -197,6 +212,13 @@ MHA_INLINE void mha_set_real(const mha_kernels *kernels, void *reals, int64_t in
         memcpy((char *)reals + index * 8, &value, 8);
     else
         memcpy((char *)reals + index * 4, &single, 4);
+}
+
+MHA_INLINE mha_rows mha_buffer_rows(const mha_kernels *kernels, const void *reals, int64_t stride,
+                                    int64_t count, int64_t columns) {
+    const int64_t size = kernels->real_size;
+    return (mha_rows){(char *)reals, count,         columns, stride * size,
+                      size,          kernels->real, NULL,    NULL};
 }
 
 MHA_INLINE int64_t mha_whole_vectors(const mha_kernels *kernels, int64_t count) {

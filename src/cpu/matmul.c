@@ -25,16 +25,21 @@ static int64_t width(const mha_matrix *m) {
 mha_rows mha_matrix_rows(char **start, const mha_matrix *matrix, mha_range rows,
                          mha_range columns) {
     const mha_view *view = &matrix->view;
-    for (int64_t row = rows.begin; row < rows.end;) {
-        const int64_t entry = matrix->batch ? row / matrix->length : 0;
-        char *origin = matrix->batch ? mha_view_entry(view, matrix->batch, entry) : view->data;
-        origin += columns.begin * view->column;
-        for (const int64_t end = mha_min((entry + 1) * matrix->length, rows.end); row < end; row++)
-            start[row - rows.begin] = origin + (row - entry * matrix->length) * view->row;
+    const int64_t count = rows.end - rows.begin;
+    mha_rows found = mha_view_rows(view, view->data, count, columns.end - columns.begin);
+    for (int64_t done = 0; done < count;) {
+        const int64_t entry = matrix->batch ? (rows.begin + done) / matrix->length : 0;
+        const int64_t row = rows.begin + done - entry * matrix->length;
+        const int64_t end = mha_min(done + matrix->length - row, count);
+        found.first = (matrix->batch ? mha_view_entry(view, matrix->batch, entry) : view->data) +
+                      row * view->row + columns.begin * view->column;
+        if (done == 0 && end == count)
+            break;
+        found.list = start;
+        for (int64_t i = 0; done < end; i++)
+            start[done++] = found.first + i * found.stride;
     }
-    return (mha_rows){
-        start, rows.end - rows.begin, columns.end - columns.begin, view->column, view->dtype, NULL,
-        0};
+    return found;
 }
 
 /* The stored rows behind a block of the matrix. */
@@ -107,8 +112,8 @@ static mha_operand weight_operand(const task *t, const mha_matrix *w, mha_range 
     const bool holds_cells = products->paired
                                  ? rows.dtype == MHA_BF16 && rows.step == 2 && rows.columns % 2 == 0
                                  : rows.dtype == products->real && rows.step == cell;
-    if (holds_cells && !w->transposed && !w->batch)
-        return (mha_operand){start[0], w->view.row, cell};
+    if (holds_cells && !w->transposed && !rows.list)
+        return (mha_operand){rows.first, rows.stride, cell};
     char *cells = t->memory + t->plan->packed_w;
     const int64_t stride = mha_padded_stride(products, w->transposed ? STEP_FEATURES : DEPTH_CELLS);
     (w->transposed ? products->pack_stacked : products->pack_rows)(cells, stride, &rows);
@@ -133,8 +138,6 @@ static void multiply_depth(const task *t, const mha_matrix *w, mha_range depth, 
             start, w,
             next_block(wraps ? t->features.begin : step.end, STEP_FEATURES, t->features.end),
             wraps ? next_block(depth.end, length_of(depth), width(w)) : depth);
-        const int64_t bytes =
-            ahead.step == mha_element_size(ahead.dtype) ? ahead.columns * ahead.step : 0;
 
         for (int64_t panel = 0; panel < panels; panel++) {
             const int64_t lane = panel * products->panel;
@@ -150,8 +153,8 @@ static void multiply_depth(const task *t, const mha_matrix *w, mha_range depth, 
                 .lanes = mha_min(products->panel, lanes - lane),
                 .depth = mha_cells(products, length_of(depth)),
                 .update = is_first ? MHA_SET : MHA_ADD,
-                .prefetch = (mha_prefetch[MHA_PREFETCHES]){
-                    {start + share, ahead.count * (panel + 1) / panels - share, bytes}}});
+                .prefetch = (mha_rows[MHA_PREFETCHES]){
+                    mha_some_rows(ahead, share, ahead.count * (panel + 1) / panels - share)}});
         }
     }
 }
@@ -160,10 +163,9 @@ static const void *load_bias(const task *t) {
     const mha_view *bias = &t->plan->job->bias[t->output];
     if (!bias->given)
         return NULL;
-    char *start = bias->data + t->features.begin * bias->column;
-    t->plan->job->products->unpaired->pack_rows(
-        t->memory + t->plan->bias, 0,
-        &(mha_rows){&start, 1, length_of(t->features), bias->column, bias->dtype, NULL, 0});
+    const mha_rows row = mha_view_rows(bias, bias->data + t->features.begin * bias->column, 1,
+                                       length_of(t->features));
+    t->plan->job->products->unpaired->pack_rows(t->memory + t->plan->bias, 0, &row);
     return t->memory + t->plan->bias;
 }
 
@@ -343,14 +345,12 @@ static void sum_columns(void *argument, int64_t index, int worker) {
         mha_rows rows = mha_matrix_rows(
             start, job->matrix, next_block(row, SUM_BLOCK, stored_rows(job->matrix)), columns);
         kernels->few_sums(part, 0, ones, 0, 1, &rows, false);
-        start[0] = total;
-        rows = (mha_rows){start, 1, SUM_BLOCK, kernels->real_size, kernels->real, NULL, 0};
+        rows = mha_buffer_rows(kernels, total, 0, 1, SUM_BLOCK);
         kernels->add_rows(&rows, part, 0);
     }
-    start[0] = job->sum->data + columns.begin * job->sum->column;
-    kernels->store_rows(
-        &(mha_rows){start, 1, length_of(columns), job->sum->column, job->sum->dtype, NULL, 0},
-        total, 0, NULL);
+    const mha_rows sum = mha_view_rows(job->sum, job->sum->data + columns.begin * job->sum->column,
+                                       1, length_of(columns));
+    kernels->store_rows(&sum, total, 0, NULL);
 }
 
 void mha_sum_rows(const mha_view *sum, const mha_matrix *matrix, const mha_kernels *kernels,

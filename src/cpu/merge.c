@@ -40,12 +40,11 @@ static void merge_row(const merge *job, int64_t index) {
     for (int64_t column = 0; column < job->extents.columns; column += PIECE) {
         _Alignas(MHA_CACHE_LINE) double reals[3 * PIECE];
         const int64_t count = mha_min(PIECE, job->extents.columns - column);
-        char *start[2];
         mha_rows rows[2];
         for (int64_t side = 0; side < 2; side++) {
             const mha_view *out = &job->out[side];
-            start[side] = row_of(job, out, index) + column * out->column;
-            rows[side] = (mha_rows){&start[side], 1, count, out->column, out->dtype, NULL, 0};
+            rows[side] =
+                mha_view_rows(out, row_of(job, out, index) + column * out->column, 1, count);
             kernels->pack_rows(mha_reals_at(kernels, reals, side * PIECE), PIECE, &rows[side]);
         }
         char *sum = mha_reals_at(kernels, reals, INT64_C(2) * PIECE);

@@ -141,24 +141,20 @@ mha_range mha_panel_keys(const mha_panel *panel, const mha_head *head, mha_range
     return keys;
 }
 
-static void fill_addresses(char **start, char *first, int64_t stride, int64_t count) {
-    for (int64_t i = 0; i < count; i++)
-        start[i] = first + i * stride;
-}
-
 MHA_INLINE mha_rows rows_from(char **start, const mha_panel *panel, const mha_head *head,
                               const mha_view *view, int64_t first_column, int64_t columns) {
     char *const origin = mha_query_row(head->pass->problem, view, &head->sequence, 0, 0) +
                          first_column * view->column;
     const int64_t head_stride = view->head;
-    const int64_t row_stride = view->row;
-    const int64_t rows = panel->rows;
+    mha_rows rows =
+        mha_view_rows(view, origin + panel->head[0] * head_stride + panel->query[0] * view->row,
+                      panel->rows, columns);
     if (panel->consecutive)
-        fill_addresses(start, origin + panel->head[0] * head_stride + panel->query[0] * row_stride,
-                       row_stride, rows);
-    for (int64_t row = 0; !panel->consecutive && row < rows; row++)
-        start[row] = origin + panel->head[row] * head_stride + panel->query[row] * row_stride;
-    return (mha_rows){start, rows, columns, view->column, view->dtype, NULL, 0};
+        return rows;
+    for (int64_t row = 0; row < rows.count; row++)
+        start[row] = origin + panel->head[row] * head_stride + panel->query[row] * rows.stride;
+    rows.list = start;
+    return rows;
 }
 
 mha_rows mha_panel_rows(char **start, const mha_panel *panel, const mha_head *head,
@@ -172,41 +168,40 @@ mha_rows mha_panel_key_columns(char **start, const mha_panel *panel, const mha_h
                      keys.end - keys.begin);
 }
 
-static void find_keys(char **start, const mha_head *head, const mha_view *view, mha_range keys) {
+MHA_INLINE mha_rows find_keys(char **start, const mha_head *head, const mha_view *view,
+                              int64_t columns, mha_range keys) {
     const mha_problem *p = head->pass->problem;
-    for (int64_t key = keys.begin; key < keys.end;) {
-        const int64_t page_end =
-            p->block_table.given ? (key / p->page_size + 1) * p->page_size : keys.end;
-        const int64_t count = mha_min(page_end, keys.end) - key;
-        fill_addresses(start + (key - keys.begin),
-                       mha_key_row(p, view, &head->sequence, head->kv_head, key), view->row, count);
-        key += count;
+    const int64_t count = keys.end - keys.begin;
+    mha_rows rows = mha_view_rows(view, view->data, count, columns);
+    for (int64_t done = 0; done < count;) {
+        const int64_t key = keys.begin + done;
+        const int64_t end =
+            p->block_table.given ? mha_min(done + p->page_size - key % p->page_size, count) : count;
+        rows.first = mha_key_row(p, view, &head->sequence, head->kv_head, key);
+        if (done == 0 && end == count)
+            break;
+        rows.list = start;
+        for (int64_t i = 0; done < end; i++)
+            start[done++] = rows.first + i * rows.stride;
     }
+    return rows;
 }
 
 mha_rows mha_key_rows(mha_key_addresses *room, const mha_head *head, const mha_view *view,
-                      int64_t columns, mha_range keys, int64_t ahead) {
+                      int64_t columns, mha_range keys) {
     const mha_problem *p = head->pass->problem;
-    const int64_t count = keys.end - keys.begin;
-    const bool scaled = view->dtype == MHA_I8;
-    if (scaled) {
-        find_keys(room->start, head, view == &p->k ? &p->k_scales : &p->v_scales, keys);
-        for (int64_t i = 0; i < count; i++) {
-            float scale;
-            memcpy(&scale, room->start[i], sizeof scale);
-            room->scales[i] = scale;
-        }
+    if (view->dtype != MHA_I8)
+        return find_keys(room->start, head, view, columns, keys);
+    mha_rows rows =
+        find_keys(room->start, head, view == &p->k ? &p->k_scales : &p->v_scales, 1, keys);
+    for (int64_t i = 0; i < rows.count; i++) {
+        float scale;
+        memcpy(&scale, mha_row_start(&rows, i), sizeof scale);
+        room->scales[i] = scale;
     }
-    find_keys(room->start, head, view, (mha_range){keys.begin, keys.end + ahead});
-    return (mha_rows){room->start,  count,       columns,
-                      view->column, view->dtype, scaled ? room->scales : NULL,
-                      ahead};
-}
-
-mha_rows mha_buffer_rows(char **start, const mha_kernels *kernels, const void *reals,
-                         int64_t stride, int64_t count, int64_t columns) {
-    fill_addresses(start, (char *)reals, stride * kernels->real_size, count);
-    return (mha_rows){start, count, columns, kernels->real_size, kernels->real, NULL, 0};
+    rows = find_keys(room->start, head, view, columns, keys);
+    rows.scales = room->scales;
+    return rows;
 }
 
 int64_t mha_key_buffer_bytes(const mha_pass *pass, int64_t columns) {
@@ -223,11 +218,8 @@ mha_operand mha_key_operand(const mha_head *head, const mha_view *view, const mh
             : view->dtype == products->real && view->column == cell;
     /* Rows that lie a large power of two apart fall into few sets of the CPU's cache. */
     const bool scattered = view->row % (across_rows ? 512 : 1024) == 0;
-    mha_operand operand = {rows->start[0], view->row, cell};
-    bool one_stride = true;
-    for (int64_t i = 1; head->pass->problem->block_table.given && i < rows->count; i++)
-        one_stride &= rows->start[i] - rows->start[i - 1] == view->row;
-    if (!holds_cells || !one_stride || (reused && scattered)) {
+    mha_operand operand = {rows->first, view->row, cell};
+    if (!holds_cells || rows->list || (reused && scattered)) {
         const int64_t stride = mha_padded_stride(
             products, across_rows ? rows->columns : mha_cells(products, rows->columns));
         (across_rows ? products->pack_stacked : products->pack_rows)(buffer, stride, rows);
@@ -245,13 +237,12 @@ void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head)
 }
 
 void mha_score_panel(const mha_tile *tile, const mha_head *head, mha_operand keys,
-                     const void *queries, mha_prefetch prefetch[MHA_PREFETCHES]) {
+                     const void *queries, mha_rows prefetch[MHA_PREFETCHES]) {
     const mha_problem *p = head->pass->problem;
     const mha_kernels *products = head->pass->products;
     char *start[MHA_MAX_LANES];
     if (tile->panel->reads_mask && p->mask.row && p->queries * p->keys > 128 * 128) {
-        const mha_rows mask = mha_panel_key_columns(start, tile->panel, head, &p->mask, tile->keys);
-        prefetch[1] = mha_prefetch_rows(&mask, 0, mask.count);
+        prefetch[1] = mha_panel_key_columns(start, tile->panel, head, &p->mask, tile->keys);
     }
     products->multiply(&(mha_product){.c = tile->scores,
                                       .c_stride = tile->stride,
@@ -274,7 +265,7 @@ void mha_pack_few_queries(void *reals, const mha_panel *panel, const mha_head *h
     double scales[MHA_FEW_ROWS];
     mha_rows rows = mha_panel_rows(start, panel, head, &p->q, p->dim);
     kernels->pack_rows(reals, stride, &rows);
-    rows = mha_buffer_rows(start, kernels, reals, stride, panel->rows, stride);
+    rows = mha_buffer_rows(kernels, reals, stride, panel->rows, stride);
     for (int64_t row = 0; row < panel->rows; row++)
         scales[row] = p->scale;
     rows.scales = scales;
@@ -306,10 +297,9 @@ const void *mha_stack_tile(const mha_pass *pass, const mha_tile *tile, const voi
                            void *room) {
     if (!pass->products->paired)
         return reals;
-    char *start[MHA_MAX_TILE_KEYS];
     const int64_t keys = tile->keys.end - tile->keys.begin;
     const mha_rows rows =
-        mha_buffer_rows(start, pass->kernels, reals, tile->stride, keys, tile->panel->lanes);
+        mha_buffer_rows(pass->kernels, reals, tile->stride, keys, tile->panel->lanes);
     pass->products->pack_stacked(room, tile->stride, &rows);
     return room;
 }

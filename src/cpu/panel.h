@@ -58,19 +58,15 @@ mha_rows mha_panel_rows(char **start, const mha_panel *panel, const mha_head *he
 mha_rows mha_panel_key_columns(char **start, const mha_panel *panel, const mha_head *head,
                                const mha_view *view, mha_range keys);
 
-/* Room for the addresses of a tile's rows, and of as many after it. */
+/* Room for the addresses of a tile's rows. */
 typedef struct mha_key_addresses {
-    char *start[2 * MHA_MAX_TILE_KEYS];
+    char *start[MHA_MAX_TILE_KEYS];
     double scales[MHA_MAX_TILE_KEYS];
 } mha_key_addresses;
 
-/* The rows of `keys` in k, v or a view like them, and of `ahead` keys more. */
+/* The rows of `keys` in k, v or a view like them. */
 mha_rows mha_key_rows(mha_key_addresses *room, const mha_head *head, const mha_view *view,
-                      int64_t columns, mha_range keys, int64_t ahead);
-
-/* Rows of a buffer of reals. */
-mha_rows mha_buffer_rows(char **start, const mha_kernels *kernels, const void *reals,
-                         int64_t stride, int64_t count, int64_t columns);
+                      int64_t columns, mha_range keys);
 
 /* Keys or values as the broadcast operand, summed along each row or else across the rows. They
  * are read in place if the dtype allows, unless `reused` often enough to repay a tidy copy. */
@@ -94,7 +90,7 @@ void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head)
 /* Scaled dot products of a panel's queries with the keys of a [key][lane] tile. Meanwhile it
  * fetches `prefetch`, whose last entry gives way to the tile's part of a large mask. */
 void mha_score_panel(const mha_tile *tile, const mha_head *head, mha_operand keys,
-                     const void *queries, mha_prefetch prefetch[MHA_PREFETCHES]);
+                     const void *queries, mha_rows prefetch[MHA_PREFETCHES]);
 
 /* The same two steps for few rows and a [row][key] tile. `queries` are padded rows of reals. */
 void mha_pack_few_queries(void *reals, const mha_panel *panel, const mha_head *head);
@@ -108,11 +104,5 @@ void mha_apply_rules(const mha_tile *tile, const mha_head *head, void *room, voi
  * it has to be paired. */
 const void *mha_stack_tile(const mha_pass *pass, const mha_tile *tile, const void *reals,
                            void *room);
-
-MHA_INLINE mha_prefetch mha_prefetch_rows(const mha_rows *rows, int64_t first, int64_t count) {
-    const int64_t size = mha_element_size(rows->dtype);
-    return (mha_prefetch){rows->start + first, rows->step == size ? count : 0,
-                          rows->columns * size};
-}
 
 #endif

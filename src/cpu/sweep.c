@@ -3,9 +3,6 @@
 #include "attention/dropout.h"
 #include "base/memory.h"
 
-/* How far few rows fetch ahead, across the end of a tile. */
-#define STREAM_AHEAD 32
-
 mha_sweep_layout mha_sweep_layout_for(const mha_pass *pass, int64_t panels) {
     const mha_problem *p = pass->problem;
     const mha_kernels *kernels = pass->kernels;
@@ -101,10 +98,8 @@ static void sweep_few_rows(const mha_sweep *sweep) {
                                sweep->careful};
         if (mha_range_is_empty(tile.keys))
             continue;
-        const int64_t ahead = mha_min(panel->seen.end - tile.keys.end, STREAM_AHEAD);
         mha_key_addresses room;
-        const mha_rows keys =
-            mha_key_rows(&room, head, &p->k, p->dim, tile.keys, mha_max(ahead, 0));
+        const mha_rows keys = mha_key_rows(&room, head, &p->k, p->dim, tile.keys);
         mha_score_few(&tile, head, &keys, queries);
         weigh_tile(sweep, 0, &tile);
         if (!sweep->with_values)
@@ -113,12 +108,10 @@ static void sweep_few_rows(const mha_sweep *sweep) {
         double rescale[MHA_FEW_ROWS];
         for (int64_t row = 0; row < panel->rows; row++)
             rescale[row] = mha_get_real(kernels, state_of(sweep, 0).rescale, row);
-        mha_rows earlier =
-            mha_buffer_rows(room.start, kernels, outputs, stride, panel->rows, stride);
+        mha_rows earlier = mha_buffer_rows(kernels, outputs, stride, panel->rows, stride);
         earlier.scales = rescale;
         kernels->store_rows(&earlier, outputs, stride, NULL);
-        const mha_rows values =
-            mha_key_rows(&room, head, &p->v, p->value_dim, tile.keys, mha_max(ahead, 0));
+        const mha_rows values = mha_key_rows(&room, head, &p->v, p->value_dim, tile.keys);
         kernels->few_sums(outputs, stride, tile.scores, tile.stride, panel->rows, &values,
                           sweep->careful);
     }
@@ -127,7 +120,7 @@ static void sweep_few_rows(const mha_sweep *sweep) {
 /* A tile's keys and values. They are made ready by the first panel that sees any of them. */
 typedef struct key_tile {
     mha_range span;
-    int64_t ahead; /* keys in the next tile, to fetch */
+    mha_range next; /* the tile after it */
     bool ready;
     mha_operand keys, values;
 } key_tile;
@@ -136,7 +129,7 @@ typedef struct key_tile {
  * memory: this tile's values and the next tile's keys, the next panel's queries, and the lines
  * that this panel's outputs will go to. */
 typedef struct lookahead {
-    mha_prefetch while_scoring[MHA_PREFETCHES], while_summing[MHA_PREFETCHES];
+    mha_rows while_scoring[MHA_PREFETCHES], while_summing[MHA_PREFETCHES];
     mha_key_addresses keys, values;
     char *queries[MHA_MAX_LANES], *outputs[MHA_MAX_LANES];
 } lookahead;
@@ -145,15 +138,12 @@ static void look_past_panel(lookahead *next, const mha_sweep *sweep, int64_t ind
                             bool is_last) {
     const mha_problem *p = sweep->head.pass->problem;
     const mha_panel *panel = mha_sweep_panel(sweep, index);
-    if (is_first && index + 1 < sweep->panel_count) {
-        const mha_rows rows = mha_panel_rows(next->queries, panel + 1, &sweep->head, &p->q, p->dim);
-        next->while_scoring[1] = mha_prefetch_rows(&rows, 0, rows.count);
-    }
-    if (is_last) {
-        const mha_rows rows =
+    if (is_first && index + 1 < sweep->panel_count)
+        next->while_scoring[1] =
+            mha_panel_rows(next->queries, panel + 1, &sweep->head, &p->q, p->dim);
+    if (is_last)
+        next->while_summing[1] =
             mha_panel_rows(next->outputs, panel, &sweep->head, &p->out, p->value_dim);
-        next->while_summing[1] = mha_prefetch_rows(&rows, 0, rows.count);
-    }
 }
 
 static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_range keys,
@@ -172,20 +162,21 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
 
     lookahead next;
     for (int i = 0; i < MHA_PREFETCHES; i++)
-        next.while_scoring[i] = next.while_summing[i] = (mha_prefetch){0};
+        next.while_scoring[i].count = next.while_summing[i].count = 0;
     if (pass->prefetches)
         look_past_panel(&next, sweep, index, is_first, keys.end >= panel->seen.end);
     mha_rows values;
     if (loads) {
-        const mha_rows rows =
-            mha_key_rows(&next.keys, head, &p->k, p->dim, shared->span, shared->ahead);
+        const mha_rows rows = mha_key_rows(&next.keys, head, &p->k, p->dim, shared->span);
         values = sweep->with_values
-                     ? mha_key_rows(&next.values, head, &p->v, p->value_dim, shared->span, 0)
+                     ? mha_key_rows(&next.values, head, &p->v, p->value_dim, shared->span)
                      : (mha_rows){0};
         shared->keys = mha_key_operand(head, &p->k, &rows, false, reused, sweep->memory + at->keys);
         shared->ready = true;
-        next.while_scoring[0] = mha_prefetch_rows(&values, 0, pass->prefetches ? values.count : 0);
-        next.while_summing[0] = mha_prefetch_rows(&rows, rows.count, rows.ahead);
+        if (pass->prefetches) {
+            next.while_scoring[0] = values;
+            next.while_summing[0] = mha_key_rows(&next.keys, head, &p->k, p->dim, shared->next);
+        }
     }
     if (is_first)
         mha_pack_queries(queries, panel, head);
@@ -227,7 +218,7 @@ static void sweep_panels(const mha_sweep *sweep) {
     for (int64_t key = seen.begin; key < seen.end;) {
         key_tile shared = {.span = mha_tile_around(key, sweep->keys.begin, pass->tile_keys, seen)};
         key = shared.span.end;
-        shared.ahead = pass->prefetches ? mha_min(seen.end - key, pass->tile_keys) : 0;
+        shared.next = (mha_range){key, mha_min(key + pass->tile_keys, seen.end)};
         for (int64_t index = 0; index < sweep->panel_count; index++) {
             const mha_range keys =
                 mha_panel_keys(mha_sweep_panel(sweep, index), &sweep->head, shared.span);

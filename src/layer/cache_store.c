@@ -77,13 +77,14 @@ static void store_row(const mha_append *append, const mha_tensor *pool, const mh
         memmove(to, from, (size_t)(columns * size));
         return;
     }
-    append->kernels->pack_rows(reals, 0,
-                               &(mha_rows){&from, 1, columns, view->column, view->dtype, NULL, 0});
+    const mha_rows given = mha_view_rows(view, from, 1, columns);
+    const mha_rows stored = {
+        .first = to, .count = 1, .columns = columns, .step = size, .dtype = pool->dtype};
+    append->kernels->pack_rows(reals, 0, &given);
     if (pool->dtype == MHA_I8)
         ((float *)scales->data)[row] = quantize((int8_t *)to, reals, (uint32_t)columns);
     else
-        append->kernels->store_rows(&(mha_rows){&to, 1, columns, size, pool->dtype, NULL, 0}, reals,
-                                    0, NULL);
+        append->kernels->store_rows(&stored, reals, 0, NULL);
 }
 
 static void store_head(void *argument, int64_t task, int worker) {

@@ -46,7 +46,7 @@ static void turn_heads(const mha_rotation *job, const angles *turn, char *row, c
     const mha_layer_shape shape = {.rotary_pairs = job->shape->rotary_pairs,
                                    .rotary_interleaved = job->shape->rotary_interleaved};
     const mha_kernels kernels = {.real = job->kernels->real};
-    const mha_rows rows = {&row, 1, heads * job->shape->dim, view->column, view->dtype, NULL, 0};
+    const mha_rows rows = mha_view_rows(view, row, 1, heads * job->shape->dim);
     job->kernels->pack_rows(reals, 0, &rows);
     for (int64_t head = 0; head < heads; head++) {
         char *x = mha_reals_at(job->kernels, reals, head * job->shape->dim);

@@ -41,7 +41,7 @@ MHA_INLINE int format_of(const mha_rows *rows) {
 MHA_INLINE vec load_dense(const char *from, int format) {
 #if REAL_BYTES == 4
     if (format == MHA_BF16)
-        return (vec)(load_u16(from) << 16);
+        return load_bf16(from);
     if (format == MHA_F16)
         return load_f16(from);
     if (format == MHA_I8)
@@ -70,9 +70,20 @@ MHA_INLINE void store_dense(char *to, vec value, int format) {
     vec_store(to, value);
 }
 
-static __attribute__((noinline)) vec load_scattered(const mha_rows *rows, int64_t row,
+/* One of the rows, with what every access to it needs. */
+typedef struct row_ref {
+    char *start;
+    real scale;
+} row_ref;
+
+MHA_INLINE row_ref row_at(const mha_rows *rows, int64_t row, int format) {
+    const bool scaled = format == MHA_I8 || (format == SCATTERED && rows->dtype == MHA_I8);
+    return (row_ref){mha_row_start(rows, row), scaled ? (real)rows->scales[row] : 1};
+}
+
+static __attribute__((noinline)) vec load_scattered(const mha_rows *rows, row_ref row,
                                                     int64_t column) {
-    const char *from = rows->start[row] + column * rows->step;
+    const char *from = row.start + column * rows->step;
     const int64_t count = mha_min(rows->columns - column, LANES);
     real values[LANES] = {0};
     if (rows->dtype == REAL_DTYPE)
@@ -81,39 +92,39 @@ static __attribute__((noinline)) vec load_scattered(const mha_rows *rows, int64_
     else
         for (int64_t i = 0; i < count; i++)
             values[i] = (real)mha_load_number(from + i * rows->step, rows->dtype);
-    return rows->dtype == MHA_I8 ? vec_load(values) * (real)rows->scales[row] : vec_load(values);
+    return vec_load(values) * row.scale;
 }
 
-static __attribute__((noinline)) void store_scattered(const mha_rows *rows, int64_t row,
+static __attribute__((noinline)) void store_scattered(const mha_rows *rows, row_ref row,
                                                       int64_t column, vec value) {
     for (int64_t i = 0; i < mha_min(rows->columns - column, LANES); i++)
-        mha_store_number(rows->start[row] + (column + i) * rows->step, rows->dtype, value[i]);
+        mha_store_number(row.start + (column + i) * rows->step, rows->dtype, value[i]);
 }
 
 /* The vector at `column` of a row. Unless it is `whole`, the row ends inside it: the lanes past
  * the end read as zero, or as hidden for a bool, and are not written. */
-MHA_INLINE vec load_row(const mha_rows *rows, int64_t row, int64_t column, bool whole, int format) {
+MHA_INLINE vec load_row(const mha_rows *rows, row_ref row, int64_t column, bool whole, int format) {
     if (format == SCATTERED)
         return load_scattered(rows, row, column);
     const int64_t size = mha_element_size((mha_dtype)format);
-    const char *from = rows->start[row] + column * size;
+    const char *from = row.start + column * size;
     vec padded;
     if (!whole) {
         padded = load_short(from, (rows->columns - column) * size);
         from = (const char *)&padded;
     }
     const vec value = load_dense(from, format);
-    return format == MHA_I8 ? value * (real)rows->scales[row] : value;
+    return format == MHA_I8 ? value * row.scale : value;
 }
 
-MHA_INLINE void store_row(const mha_rows *rows, int64_t row, int64_t column, vec value, bool whole,
+MHA_INLINE void store_row(const mha_rows *rows, row_ref row, int64_t column, vec value, bool whole,
                           int format) {
     if (format == SCATTERED) {
         store_scattered(rows, row, column, value);
         return;
     }
     const int64_t size = mha_element_size((mha_dtype)format);
-    char *to = rows->start[row] + column * size;
+    char *to = row.start + column * size;
     vec padded = {0};
     store_dense(whole ? to : (char *)&padded, value, format);
     if (!whole)
@@ -121,7 +132,7 @@ MHA_INLINE void store_row(const mha_rows *rows, int64_t row, int64_t column, vec
 }
 
 /* The same at any column, even one past the end. */
-MHA_INLINE vec load_row_checked(const mha_rows *rows, int64_t row, int64_t column, int format) {
+MHA_INLINE vec load_row_checked(const mha_rows *rows, row_ref row, int64_t column, int format) {
     if (column >= rows->columns)
         return vec_zero();
     return load_row(rows, row, column, column + LANES <= rows->columns, format);

@@ -64,8 +64,16 @@ MHA_INLINE void update_block(const mha_product *p, vec sums[][PANEL_VECTORS], in
     }
 }
 
+/* Cache lines that wait to be fetched. The main loop takes one a round: fetched in a burst, they
+ * would stall the core as long as if nothing had been fetched. */
+#define MOST_LINES 128
+typedef struct line_queue {
+    int64_t count;
+    const char *lines[MOST_LINES];
+} line_queue;
+
 MHA_INLINE void multiply_block(const mha_product *p, int64_t row, int64_t lane, int rows,
-                               int vectors, mha_guard guard) {
+                               int vectors, mha_guard guard, line_queue *queue) {
     vec sums[NARROW_ROWS][PANEL_VECTORS];
     UNROLLED
     for (int i = 0; i < rows; i++) {
@@ -79,6 +87,19 @@ MHA_INLINE void multiply_block(const mha_product *p, int64_t row, int64_t lane, 
     const char *a = p->a.cells + row * a_row;
     const real *b = (const real *)p->b + lane;
     int64_t left = p->depth;
+    if (queue && queue->count) {
+        const char *const *line = queue->lines;
+        const char *const *end = line + queue->count;
+        for (; end - line > left / 2; line++)
+            __builtin_prefetch(*line, 0, 1);
+        for (; line < end; line++, left -= 2) {
+            __builtin_prefetch(*line, 0, 1);
+            UNROLLED
+            for (int i = 0; i < 2; i++, a += a_step, b += b_stride)
+                multiply_step(sums, a, a_row, b, rows, vectors, guard);
+        }
+        queue->count = 0;
+    }
     for (; rows * vectors >= 8 && left >= 2; left -= 2) {
         UNROLLED
         for (int i = 0; i < 2; i++, a += a_step, b += b_stride)
@@ -97,17 +118,26 @@ MHA_INLINE void multiply_block(const mha_product *p, int64_t row, int64_t lane, 
         update_block(p, sums, row, lane, rows, vectors, MHA_SCALE);
 }
 
-/* Fetches up to `count` runs from `first` on, and returns where it stopped. */
-MHA_INLINE int64_t prefetch_runs(const mha_prefetch *runs, int64_t first, int64_t count) {
+/* Queues up to `count` runs from `first` on, and returns where it stopped. */
+MHA_INLINE int64_t queue_runs(line_queue *queue, const mha_rows *runs, int64_t first,
+                              int64_t count) {
     const int64_t end = mha_min(first + count, runs->count);
-    for (int64_t run = first; run < end; run++)
-        prefetch_bytes(runs->start[run], runs->bytes);
+    const int64_t bytes = runs->step <= 8 ? runs->columns * runs->step : 0;
+    int64_t queued = queue->count;
+    for (int64_t run = first; run < end; run++) {
+        const char *start = mha_row_start(runs, run);
+        for (int64_t offset = 0; offset < bytes && queued < MOST_LINES; offset += 64)
+            queue->lines[queued++] = start + offset;
+    }
+    queue->count = queued;
     return end;
 }
 
 /* All the rows of `vectors` columns, in full blocks and then in blocks of 4, 2 and 1. */
 MHA_INLINE void multiply_columns(const mha_product *p, int64_t lane, int vectors) {
     const int most = ROWS_FOR(vectors);
+    line_queue queue;
+    queue.count = 0;
     int64_t fetched[MHA_PREFETCHES] = {0};
     int64_t quota[MHA_PREFETCHES];
     UNROLLED
@@ -119,23 +149,23 @@ MHA_INLINE void multiply_columns(const mha_product *p, int64_t lane, int vectors
         UNROLLED
         for (int i = 0; i < MHA_PREFETCHES; i++)
             if (quota[i])
-                fetched[i] = prefetch_runs(&p->prefetch[i], fetched[i], quota[i]);
+                fetched[i] = queue_runs(&queue, &p->prefetch[i], fetched[i], quota[i]);
         const int64_t left = p->rows - row;
         /* 4 + 4 is quicker than 6 + 2, as small blocks wait on their own sums. */
         if (left >= most && (most != 6 || (left != 8 && left != 9))) {
-            multiply_block(p, row, lane, most, vectors, MHA_UNGUARDED);
+            multiply_block(p, row, lane, most, vectors, MHA_UNGUARDED, &queue);
             row += most;
         } else if (most > 5 && left == 5) {
-            multiply_block(p, row, lane, 5, vectors, MHA_UNGUARDED);
+            multiply_block(p, row, lane, 5, vectors, MHA_UNGUARDED, NULL);
             row += 5;
         } else if (left >= 4) {
-            multiply_block(p, row, lane, 4, vectors, MHA_UNGUARDED);
+            multiply_block(p, row, lane, 4, vectors, MHA_UNGUARDED, &queue);
             row += 4;
         } else if (left == 3) {
-            multiply_block(p, row, lane, 3, vectors, MHA_UNGUARDED);
+            multiply_block(p, row, lane, 3, vectors, MHA_UNGUARDED, NULL);
             row += 3;
         } else {
-            multiply_block(p, row, lane, 1, vectors, MHA_UNGUARDED);
+            multiply_block(p, row, lane, 1, vectors, MHA_UNGUARDED, NULL);
             row += 1;
         }
     }
@@ -145,9 +175,9 @@ static __attribute__((noinline)) void multiply_guarded(const mha_product *p) {
     for (int64_t lane = 0; lane < p->lanes; lane += LANES) {
         int64_t row = 0;
         for (; row + 4 <= p->rows; row += 4)
-            multiply_block(p, row, lane, 4, 1, p->guard);
+            multiply_block(p, row, lane, 4, 1, p->guard, NULL);
         for (; row < p->rows; row++)
-            multiply_block(p, row, lane, 1, 1, p->guard);
+            multiply_block(p, row, lane, 1, 1, p->guard, NULL);
     }
 }
 

@@ -9,11 +9,11 @@
 #define VECTOR_ELEMENTS ((int64_t)LANES * CELL_ELEMENTS)
 
 /* A vector of cells along a row. */
-MHA_INLINE vec load_cells(const mha_rows *rows, int64_t row, int64_t column, bool whole,
+MHA_INLINE vec load_cells(const mha_rows *rows, row_ref row, int64_t column, bool whole,
                           int format) {
 #if PAIRED
     if (format == MHA_BF16) {
-        const char *from = rows->start[row] + column * 2;
+        const char *from = row.start + column * 2;
         return whole ? vec_load(from) : load_short(from, (rows->columns - column) * 2);
     }
     return vec_pair_neighbours(load_row_checked(rows, row, column, format),
@@ -25,12 +25,13 @@ MHA_INLINE vec load_cells(const mha_rows *rows, int64_t row, int64_t column, boo
 
 MHA_INLINE void pack_rows_as(real *cells, int64_t stride, const mha_rows rows, int format) {
     for (int64_t row = 0; row < rows.count; row++) {
+        const row_ref from = row_at(&rows, row, format);
         real *to = cells + row * stride;
         int64_t column = 0;
         for (; column + VECTOR_ELEMENTS <= rows.columns; column += VECTOR_ELEMENTS, to += LANES)
-            vec_store(to, load_cells(&rows, row, column, true, format));
+            vec_store(to, load_cells(&rows, from, column, true, format));
         if (column < rows.columns)
-            vec_store(to, load_cells(&rows, row, column, false, format));
+            vec_store(to, load_cells(&rows, from, column, false, format));
     }
 }
 
@@ -42,10 +43,11 @@ static void pack_rows(void *cells, int64_t stride, const mha_rows *rows) {
 MHA_INLINE void pack_stacked_as(real *cells, int64_t stride, const mha_rows rows, int format) {
     for (int64_t row = 0; row < rows.count; row += 2) {
         for (int64_t column = 0; column < rows.columns; column += LANES) {
-            const vec upper = load_row_checked(&rows, row, column, format);
-            const vec lower = row + 1 < rows.count
-                                  ? load_row_checked(&rows, row + 1, column, format)
-                                  : vec_zero();
+            const vec upper = load_row_checked(&rows, row_at(&rows, row, format), column, format);
+            const vec lower =
+                row + 1 < rows.count
+                    ? load_row_checked(&rows, row_at(&rows, row + 1, format), column, format)
+                    : vec_zero();
             vec_store(cells + row / 2 * stride + column, vec_pair_lanes(upper, lower));
         }
     }
@@ -67,18 +69,24 @@ MHA_INLINE int64_t whole_blocks_end(int64_t columns) {
     return steps_back ? mha_round_up(columns, VECTOR_ELEMENTS) : columns;
 }
 
-/* Transposes the LANES rows from `first` on. Rows past the last one repeat it. */
-MHA_INLINE void pack_block(real *cells, int64_t stride, const mha_rows *rows, int64_t first,
+/* The LANES rows from `first` on. Those past the last one repeat it. */
+MHA_INLINE void find_lanes(row_ref *lanes, const mha_rows *rows, int64_t first, int format) {
+    UNROLLED
+    for (int i = 0; i < LANES; i++)
+        lanes[i] = row_at(rows, mha_min(first + i, rows->count - 1), format);
+}
+
+MHA_INLINE void pack_block(real *cells, int64_t stride, const mha_rows *rows, const row_ref *lanes,
                            int64_t column, real scale, bool whole, int format) {
     vec block[LANES];
     UNROLLED
     for (int i = 0; i < LANES; i++)
-        block[i] = load_cells(rows, mha_min(first + i, rows->count - 1), column, whole, format);
+        block[i] = load_cells(rows, lanes[i], column, whole, format);
     vec_transpose(block);
     UNROLLED
     for (int64_t i = 0; i < LANES; i++)
         if (whole || column + i * CELL_ELEMENTS < rows->columns)
-            vec_store(cells + (column / CELL_ELEMENTS + i) * stride + first,
+            vec_store(cells + (column / CELL_ELEMENTS + i) * stride,
                       PAIRED ? block[i] : block[i] * scale);
 }
 
@@ -86,11 +94,14 @@ MHA_INLINE void pack_panel_as(real *cells, int64_t stride, const mha_rows rows, 
                               int format) {
     const int64_t end = whole_blocks_end(rows.columns);
     for (int64_t first = 0; first < rows.count; first += LANES) {
+        row_ref lanes[LANES];
+        find_lanes(lanes, &rows, first, format);
         int64_t column = 0;
         for (; column + VECTOR_ELEMENTS <= end; column += VECTOR_ELEMENTS)
-            pack_block(cells, stride, &rows, first, mha_min(column, rows.columns - VECTOR_ELEMENTS), scale, true, format);
+            pack_block(cells + first, stride, &rows, lanes,
+                       mha_min(column, rows.columns - VECTOR_ELEMENTS), scale, true, format);
         if (column < rows.columns)
-            pack_block(cells, stride, &rows, first, column, scale, false, format);
+            pack_block(cells + first, stride, &rows, lanes, column, scale, false, format);
     }
 }
 
@@ -105,13 +116,14 @@ MHA_INLINE bool store_rows_as(const mha_rows rows, const real *reals, int64_t st
                               const real *bias, int format) {
     ivec flags = {0};
     for (int64_t row = 0; row < rows.count; row++) {
+        const row_ref to = row_at(&rows, row, format);
         const real scale = rows.scales ? (real)rows.scales[row] : 1;
         for (int64_t column = 0; column < rows.columns; column += LANES) {
             vec value = vec_load(reals + row * stride + column) * scale;
             if (bias)
                 value += vec_load(bias + column);
             flags = flag_non_finite(flags, value);
-            store_row(&rows, row, column, value, column + LANES <= rows.columns, format);
+            store_row(&rows, to, column, value, column + LANES <= rows.columns, format);
         }
     }
     return !vec_any(flags);
@@ -121,22 +133,23 @@ static bool store_rows(const mha_rows *rows, const void *reals, int64_t stride, 
     return WITH_FLOAT_FORMAT(format_of(rows), store_rows_as, *rows, reals, stride, bias);
 }
 
-MHA_INLINE ivec store_block(const mha_rows *rows, const real *reals, int64_t stride, int64_t first,
-                            int64_t column, vec scales, const real *bias, bool whole, int format) {
+MHA_INLINE ivec store_block(const mha_rows *rows, const row_ref *lanes, const real *reals,
+                            int64_t stride, int64_t column, vec scales, const real *bias,
+                            bool whole, int format) {
     ivec flags = {0};
     vec block[LANES];
     UNROLLED
     for (int64_t i = 0; i < LANES; i++) {
         const int64_t present = whole ? column + i : mha_min(column + i, rows->columns - 1);
-        block[i] = vec_load(reals + present * stride + first) * scales;
+        block[i] = vec_load(reals + present * stride) * scales;
         flags = flag_non_finite(flags, block[i]);
     }
     vec_transpose(block);
+    /* Backwards, so that the last row's own lane overwrites those that only repeat its address. */
     UNROLLED
-    for (int i = 0; i < LANES; i++)
-        if (first + i < rows->count)
-            store_row(rows, first + i, column, bias ? block[i] + vec_load(bias + column) : block[i],
-                      whole, format);
+    for (int i = LANES - 1; i >= 0; i--)
+        store_row(rows, lanes[i], column, bias ? block[i] + vec_load(bias + column) : block[i],
+                  whole, format);
     return flags;
 }
 
@@ -145,12 +158,16 @@ MHA_INLINE bool store_panel_as(const mha_rows rows, const real *reals, int64_t s
                                const real *bias, int format) {
     ivec flags = {0};
     for (int64_t first = 0; first < rows.count; first += LANES) {
+        row_ref lanes[LANES];
+        find_lanes(lanes, &rows, first, format);
         const vec scales = rows.scales ? vec_from_doubles(rows.scales + first) : vec_splat(1);
         int64_t column = 0;
         for (; column + LANES <= whole_blocks_end(rows.columns); column += LANES)
-            flags |= store_block(&rows, reals, stride, first, mha_min(column, rows.columns - LANES), scales, bias, true, format);
+            flags |= store_block(&rows, lanes, reals + first, stride,
+                                 mha_min(column, rows.columns - LANES), scales, bias, true, format);
         if (column < rows.columns)
-            flags |= store_block(&rows, reals, stride, first, column, scales, bias, false, format);
+            flags |= store_block(&rows, lanes, reals + first, stride, column, scales, bias, false,
+                                 format);
     }
     return !vec_any(flags);
 }
@@ -164,7 +181,7 @@ static void add_rows(const mha_rows *rows, const void *reals, int64_t stride) {
     const int64_t dense = rows->step == REAL_BYTES ? rows->columns & -LANES : 0;
     for (int64_t row = 0; row < rows->count; row++) {
         const real *from = (const real *)reals + row * stride;
-        char *to = rows->start[row];
+        char *to = mha_row_start(rows, row);
         for (int64_t column = 0; column < dense; column += LANES, to += VECTOR_BYTES)
             vec_store(to, vec_load(to) + vec_load(from + column));
         for (int64_t column = dense; column < rows->columns; column++, to += rows->step) {
@@ -178,8 +195,10 @@ MHA_INLINE void dot_rows_as(double *dots, const mha_rows a, const mha_rows b, in
     for (int64_t row = 0; row < a.count; row++) {
         vec sum = vec_zero();
         for (int64_t column = 0; column < a.columns; column += LANES) {
-            const vec x = load_row_checked(&a, row, column, format);
-            sum = vec_fma(x, vec_keep(x != 0, load_row_checked(&b, row, column, format)), sum);
+            const vec x = load_row_checked(&a, row_at(&a, row, format), column, format);
+            sum = vec_fma(
+                x, vec_keep(x != 0, load_row_checked(&b, row_at(&b, row, format), column, format)),
+                sum);
         }
         dots[row] += vec_sum_lanes(sum);
     }

@@ -41,8 +41,11 @@ MHA_INLINE vec vec_odds(vec a, vec b, int stage) {
     return stage < 2 ? _mm256_shuffle_ps(a, b, 0xdd) : _mm256_permute2f128_ps(a, b, 0x31);
 }
 
-MHA_INLINE uvec load_u16(const char *from) {
-    return (uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)from));
+/* The broadcast is free with the load, so this is one operation; widening and shifting are two. */
+MHA_INLINE vec load_bf16(const char *from) {
+    const uvec bytes = (uvec){0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+    return (vec)_mm256_shuffle_epi8(
+        _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)from)), (__m256i)bytes);
 }
 
 MHA_INLINE void store_u16(char *to, uvec x) {

@@ -39,8 +39,8 @@ MHA_INLINE void store_short(char *to, vec value, int64_t bytes) {
 #define pick_lanes _mm512_permutex2var_ps
 #define EVEN_LANES ((ivec){0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30})
 
-MHA_INLINE uvec load_u16(const char *from) {
-    return (uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from));
+MHA_INLINE vec load_bf16(const char *from) {
+    return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from)) << 16);
 }
 
 MHA_INLINE void store_u16(char *to, uvec x) {

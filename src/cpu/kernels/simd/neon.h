@@ -30,8 +30,8 @@ MHA_INLINE bool vec_any(ivec mask) {
 
 /* Memory moves as bytes, which need no alignment. */
 
-MHA_INLINE uvec load_u16(const char *from) {
-    return vmovl_u16(vreinterpret_u16_u8(vld1_u8((const uint8_t *)from)));
+MHA_INLINE vec load_bf16(const char *from) {
+    return (vec)vshll_n_u16(vreinterpret_u16_u8(vld1_u8((const uint8_t *)from)), 16);
 }
 
 MHA_INLINE void store_u16(char *to, uvec x) {

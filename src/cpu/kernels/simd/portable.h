@@ -33,10 +33,10 @@ MHA_INLINE bool vec_any(ivec mask) {
 #define vec_evens(a, b, stage) ((vec){(a)[0], (a)[2], (b)[0], (b)[2]})
 #define vec_odds(a, b, stage) ((vec){(a)[1], (a)[3], (b)[1], (b)[3]})
 
-MHA_INLINE uvec load_u16(const char *from) {
+MHA_INLINE vec load_bf16(const char *from) {
     uint16_t x[LANES];
     memcpy(x, from, sizeof x);
-    return (uvec){x[0], x[1], x[2], x[3]};
+    return (vec)((uvec){x[0], x[1], x[2], x[3]} << 16);
 }
 
 MHA_INLINE void store_u16(char *to, uvec x) {

@@ -10,7 +10,7 @@
  *     vec_evens, vec_odds        one of log2(LANES) stages that transpose: see vector.h
  *     load_short, store_short    the first bytes of a vector, touching no others
  *   and for f32:
- *     load_u16, store_u16, load_i8, load_f16, store_f16
+ *     load_bf16, store_u16, load_i8, load_f16, store_f16
  *   and if PAIRED:
  *     vec_dot_pairs, vec_pair_neighbours, vec_pair_lanes */
 #ifndef MHA_SIMD_TYPES_H
