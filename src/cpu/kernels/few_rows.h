@@ -11,11 +11,10 @@
 
 #define STREAMS 8
 #define FEW_SUMS (LANES > 8 ? LANES : 8) /* accumulators: whole vectors of results */
-#define FETCH_AHEAD 2                    /* rows of a stream */
 
 typedef struct group {
     const mha_rows *rows;
-    int64_t count;
+    int64_t count, ahead;
     int64_t index[FEW_SUMS];
     row_ref at[FEW_SUMS];
 } group;
@@ -35,18 +34,35 @@ MHA_INLINE void gather(group *g, const mha_rows *rows, int64_t position, int64_t
         g->index[j] = mha_min(j % STREAMS * length + j / STREAMS + position, rows->count - 1);
         g->at[j] = row_at(rows, g->index[j], format);
     }
-    /* The CPU does not find short rows with gaps between them by itself. */
+}
+
+/* How far ahead in its stream to fetch each row, or 0 to leave it to the CPU. That does well on
+ * dense rows, unless wide elements and much arithmetic keep both memory and core busy. */
+MHA_INLINE int64_t fetch_distance(const mha_rows *rows, int64_t a_rows) {
     const int64_t bytes = rows->columns * rows->step;
-    if (format == SCATTERED || rows->stride <= bytes + 64 || bytes > 1024)
-        return;
-    for (int j = 0; j < size; j++)
-        prefetch_bytes(mha_row_start(rows, mha_min(g->index[j] + FETCH_AHEAD, rows->count - 1)),
-                       bytes);
+    const bool helps = rows->stride > bytes + 64 || (a_rows > 1 && rows->step >= 4);
+    return helps && bytes <= 1024 ? mha_ceil_div(1024, mha_max(bytes, 64)) * rows->stride : 0;
+}
+
+MHA_INLINE bool starts_line(const group *g, int64_t column, int format) {
+    return format != SCATTERED && g->ahead &&
+           column * mha_element_size((mha_dtype)format) % 64 == 0;
+}
+
+MHA_INLINE void fetch_ahead(const group *g, int64_t row, int64_t column, int format) {
+    const uintptr_t offset = (uintptr_t)(g->ahead + column * mha_element_size((mha_dtype)format));
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the end of the tensor */
+    __builtin_prefetch((const void *)((uintptr_t)g->at[row].start + offset), 0, 1);
 }
 
 MHA_INLINE void dots_step(vec sums[FEW_SUMS], const real *a, int64_t a_stride, int a_rows,
                           const group *g, int first, int64_t column, bool whole, int format) {
     const int width = FEW_SUMS / a_rows;
+    if (starts_line(g, column, format)) {
+        UNROLLED
+        for (int j = 0; j < width; j++)
+            fetch_ahead(g, first + j, column, format);
+    }
     UNROLLED
     for (int j = 0; j < width; j++) {
         const vec x = load_row(g->rows, g->at[first + j], column, whole, format);
@@ -84,8 +100,10 @@ MHA_INLINE void dots_group(real *c, int64_t c_stride, const real *a, int64_t a_s
 MHA_INLINE void few_dots_as(real *c, int64_t c_stride, const real *a, int64_t a_stride,
                             int64_t a_rows, const mha_rows rows, int format) {
     const int64_t length = stream_length(rows.count, FEW_SUMS / STREAMS);
+    const int64_t ahead = fetch_distance(&rows, a_rows);
     for (int64_t position = 0; position < length; position += FEW_SUMS / STREAMS) {
         group g;
+        g.ahead = ahead;
         gather(&g, &rows, position, length, FEW_SUMS, format);
         int64_t i = 0;
         for (; i + 4 <= a_rows; i += 4)
@@ -115,6 +133,8 @@ MHA_INLINE void sums_columns(real *c, int64_t c_stride, const real *weights, int
     for (int64_t row = 0; row < g->count; row++) {
         UNROLLED
         for (int64_t j = 0; j < vectors; j++) {
+            if (j % 2 == 0 && starts_line(g, column + j * LANES, format))
+                fetch_ahead(g, row, column + j * LANES, format);
             const vec x = load_row(g->rows, g->at[row], column + j * LANES, whole, format);
             UNROLLED
             for (int64_t i = 0; i < a_rows; i++) {
@@ -153,8 +173,10 @@ MHA_INLINE void few_sums_as(real *c, int64_t c_stride, const real *a, int64_t a_
                             int64_t a_rows, const mha_rows rows, bool guarded, int format) {
     const int64_t length = stream_length(rows.count, 1);
     const int64_t full_streams = rows.count / mha_max(length, 1);
+    const int64_t ahead = fetch_distance(&rows, a_rows);
     for (int64_t position = 0; position < length; position++) {
         group g;
+        g.ahead = ahead;
         gather(&g, &rows, position, length, STREAMS, format);
         g.count = full_streams + (full_streams * length + position < rows.count);
         int64_t i = 0;
