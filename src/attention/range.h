@@ -57,6 +57,16 @@ MHA_INLINE bool mha_range_is_empty(mha_range range) {
     return range.begin >= range.end;
 }
 
+MHA_INLINE int64_t mha_range_length(mha_range range) {
+    return range.end - range.begin;
+}
+
+/* The next piece of up to `size`, when a loop has come to `begin` on its way to `end`. */
+MHA_INLINE mha_range mha_range_from(int64_t begin, int64_t size, int64_t end) {
+    const mha_range piece = {begin, mha_min(begin + size, end)};
+    return piece;
+}
+
 MHA_INLINE mha_range mha_range_overlap(mha_range a, mha_range b) {
     const mha_range both = {mha_max(a.begin, b.begin), mha_min(a.end, b.end)};
     return both;

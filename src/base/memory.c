@@ -2,12 +2,22 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "base/status.h"
 
 static void *allocate_with_malloc(void *context, size_t bytes) {
     (void)context;
-    return malloc(bytes);
+    char *memory = malloc(bytes);
+#ifdef MADV_HUGEPAGE
+    /* Strided rows of a large block would each cost a TLB miss. */
+    const size_t huge = (size_t)2 << 20;
+    if (memory && bytes >= 2 * huge) {
+        const size_t skipped = -(uintptr_t)memory % huge;
+        madvise(memory + skipped, (bytes - skipped) / huge * huge, MADV_HUGEPAGE);
+    }
+#endif
+    return memory;
 }
 
 static void release_with_free(void *context, void *memory) {

@@ -129,6 +129,7 @@ mha_status mha_backward_prepare(mha_backward *job, const mha_problem *problem,
         job->row_parts = g->q.given || g->sinks.given ? mha_ceil_div(rows, setup->block_rows) : 0;
     }
     job->team = mha_team_limit(job->team, task_count(job));
+    job->team.heavy_first = job->split;
     mha_backward_lay_out(setup, &job->pass, job->task_keys);
 
     const int64_t query_rows = (p->q_starts.given ? 1 : p->batch.count) * p->heads * p->queries;

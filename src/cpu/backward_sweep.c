@@ -110,7 +110,7 @@ static key_sums start_key_sums(const sweep *s, const mha_view *view, int64_t col
             mha_key_row(s->problem, view, &s->head->sequence, s->head->kv_head, keys.begin);
         sums.stride = view->row / kernels->real_size;
     }
-    for (int64_t key = 0; key < keys.end - keys.begin; key++)
+    for (int64_t key = 0; key < mha_range_length(keys); key++)
         memset(mha_reals_at(kernels, sums.reals, key * sums.stride), 0,
                (size_t)(mha_whole_vectors(kernels, columns) * kernels->real_size));
     return sums;
@@ -216,14 +216,12 @@ static void load_keys(sweep *s, bool reused) {
     mha_key_addresses room;
     mha_rows rows = mha_key_rows(&room, s->head, &p->k, p->dim, s->span);
     s->stacked_keys =
-        mha_key_operand(s->head, &p->k, &rows, true, reused, shared_part(s, s->at->stacked_keys));
-    s->keys =
-        s->pass->products->paired
-            ? mha_key_operand(s->head, &p->k, &rows, false, reused, shared_part(s, s->at->keys))
-            : (mha_operand){s->stacked_keys.cells, s->stacked_keys.step, s->stacked_keys.row};
+        mha_key_operand(s->pass, &rows, true, reused, shared_part(s, s->at->stacked_keys));
+    s->keys = s->pass->products->paired
+                  ? mha_key_operand(s->pass, &rows, false, reused, shared_part(s, s->at->keys))
+                  : (mha_operand){s->stacked_keys.cells, s->stacked_keys.step, s->stacked_keys.row};
     rows = mha_key_rows(&room, s->head, &p->v, p->value_dim, s->span);
-    s->values =
-        mha_key_operand(s->head, &p->v, &rows, false, reused, shared_part(s, s->at->values));
+    s->values = mha_key_operand(s->pass, &rows, false, reused, shared_part(s, s->at->values));
 }
 
 /* The normalizer fits only the very bits that forward had, so few rows take its few-row path. */
@@ -250,7 +248,7 @@ static void score_again(const sweep *s, int64_t index, const mha_tile *tile) {
 static void differentiate_softmax(const sweep *s, int64_t index, const mha_tile *tile) {
     const mha_kernels *kernels = s->pass->kernels;
     const mha_view *d_weights = &s->at->gradients.weights;
-    const int64_t keys = tile->keys.end - tile->keys.begin;
+    const int64_t keys = mha_range_length(tile->keys);
     const mha_tile_gradient gradient = {
         panel_part(s, index, s->at->top), panel_part(s, index, s->at->inverse),
         panel_part(s, index, s->at->delta), shared_part(s, s->at->d_scores),
@@ -281,7 +279,7 @@ static void add_to_mask(sweep *s, const mha_tile *tile) {
     char *by_row = shared_part(s, s->at->spare);
     char *start[MHA_MAX_LANES];
     mha_rows rows = mha_buffer_rows(kernels, by_row, s->pass->tile_keys, tile->panel->rows,
-                                    tile->keys.end - tile->keys.begin);
+                                    mha_range_length(tile->keys));
     s->finite &= kernels->store_panel(&rows, shared_part(s, s->at->d_scores), tile->stride, NULL);
     rows = mha_panel_key_columns(start, tile->panel, s->head, &s->at->gradients.mask, tile->keys);
     kernels->add_rows(&rows, by_row, s->pass->tile_keys);
@@ -291,7 +289,7 @@ static void add_to_mask(sweep *s, const mha_tile *tile) {
 static void add_to_keys(const sweep *s, const mha_tile *tile, key_sums sums, const char *factors,
                         const void *stacked) {
     const mha_kernels *products = s->pass->products;
-    const int64_t keys = tile->keys.end - tile->keys.begin;
+    const int64_t keys = mha_range_length(tile->keys);
     if (products->paired) {
         const mha_rows rows =
             mha_buffer_rows(products, factors, tile->stride, keys, tile->panel->rows);
@@ -326,7 +324,7 @@ static void differentiate_tile(sweep *s, int64_t index, mha_range keys) {
         add_to_mask(s, &tile);
     if (s->problem->softcap > 0)
         pass->kernels->multiply_elements(d_scores, shared_part(s, s->at->slopes),
-                                         (keys.end - keys.begin) * tile.stride);
+                                         mha_range_length(keys) * tile.stride);
     if (s->d_keys.reals)
         add_to_keys(s, &tile, s->d_keys, d_scores, panel_part(s, index, s->at->stacked_queries));
     if (s->wants_queries)
@@ -338,7 +336,7 @@ static void differentiate_tile(sweep *s, int64_t index, mha_range keys) {
             .b_stride = tile.stride,
             .rows = s->problem->dim,
             .lanes = panel->lanes,
-            .depth = mha_cells(pass->products, keys.end - keys.begin),
+            .depth = mha_cells(pass->products, mha_range_length(keys)),
             .update = MHA_ADD,
             .guard = tile.careful ? MHA_GUARD_B : MHA_UNGUARDED});
 }

@@ -13,7 +13,7 @@ double mha_sequence_work(const mha_problem *problem, const mha_sequence *sequenc
     /* Few rows wait on memory, and each row has costs of its own. */
     const int64_t rows = mha_max(sequence->queries * problem->group, 4);
     return (double)rows * (double)problem->kv_heads *
-           (double)(mha_max(keys.end - keys.begin, 0) + 16) *
+           (double)(mha_max(mha_range_length(keys), 0) + 16) *
            (double)(problem->dim + problem->value_dim + 16);
 }
 
@@ -60,7 +60,7 @@ static mha_sweep sweep_for(const plan *job, int64_t unit, int worker) {
 
 static int64_t chunk_count(const plan *job, const mha_head *head) {
     const mha_range chunks = job->chunks ? job->chunks[head->sequence.index] : (mha_range){0, 0};
-    return chunks.end - chunks.begin;
+    return mha_range_length(chunks);
 }
 
 static int64_t partial_index(const plan *job, const mha_head *head, int64_t chunk, int64_t row) {
@@ -185,7 +185,7 @@ static survey survey_sequences(const plan *job) {
     for (int64_t index = 0; index < (alike ? 1 : p->batch.count); index++) {
         const mha_sequence s = mha_sequence_at(p, index);
         const mha_range chunks = chunks_of(job->pass, &s);
-        const int64_t count = chunks.end - chunks.begin;
+        const int64_t count = mha_range_length(chunks);
         int64_t *most_rows = count ? &all.split_rows : &all.unsplit_rows;
         *most_rows = mha_max(*most_rows, s.queries * p->group);
         all.chunks = mha_max(all.chunks, count);
@@ -243,6 +243,7 @@ mha_status mha_forward_prepare(mha_forward *job, const mha_pass *pass) {
     job->parts = mha_max(mha_ceil_div(all.unsplit_rows, job->task_rows), all.chunks);
     job->tasks = mha_size_product(units, job->parts);
     job->team = mha_team_limit(job->team, job->tasks);
+    job->team.heavy_first = pass->hides_pairs && units < job->team.workers;
     job->partials = all.partials;
     return allocate(job, &all);
 }

@@ -194,7 +194,7 @@ static void inspect_rows(void *argument, int64_t task, int worker) {
     else
         mha_sweep_rows(&sweep, first, count);
     for (int64_t index = 0; index < sweep.panel_count; index++)
-        if (mha_sweep_panel(&sweep, index)->reads_mask)
+        if (mha_sweep_panel(&sweep, index)->has_holes)
             hide_all(&sweep, index);
     mha_sweep_run(&sweep, finish_outputs, argument);
 

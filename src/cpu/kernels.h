@@ -36,7 +36,7 @@ MHA_INLINE mha_rows mha_view_rows(const mha_view *view, char *first, int64_t cou
 MHA_INLINE mha_rows mha_some_rows(mha_rows rows, int64_t first, int64_t count) {
     if (rows.list)
         rows.list += first;
-    else
+    else if (first)
         rows.first += first * rows.stride;
     rows.count = count;
     return rows;
@@ -84,6 +84,7 @@ typedef struct mha_panel {
     mha_range seen;   /* the keys that any row sees */
     mha_range clear;  /* the keys that every row's range holds */
     bool reads_mask;  /* the array mask says more than the ranges do */
+    bool has_holes;   /* it is worth searching for tiles that it hides */
     int32_t head[MHA_MAX_LANES], query[MHA_MAX_LANES], position[MHA_MAX_LANES];
     int32_t begin[MHA_MAX_LANES], end[MHA_MAX_LANES];
     uint32_t dropout_start[MHA_MAX_LANES], dropout_salt[MHA_MAX_LANES];
@@ -227,6 +228,13 @@ MHA_INLINE int64_t mha_whole_vectors(const mha_kernels *kernels, int64_t count) 
 
 MHA_INLINE int64_t mha_cells(const mha_kernels *kernels, int64_t elements) {
     return kernels->paired ? (elements + 1) >> 1 : elements;
+}
+
+/* Whether a product can read these rows where they lie, summing along them. */
+MHA_INLINE bool mha_rows_are_cells(const mha_kernels *kernels, const mha_rows *rows) {
+    if (kernels->paired)
+        return !rows->list && rows->dtype == MHA_BF16 && rows->step == 2 && rows->columns % 2 == 0;
+    return !rows->list && rows->dtype == kernels->real && rows->step == kernels->real_size;
 }
 
 /* A stride for rows of `count` reals: an odd number of cache lines, so that a column of them

@@ -1,5 +1,7 @@
 #include "cpu/mask.h"
 
+#include <math.h>
+
 #include "base/memory.h"
 #include "base/status.h"
 #include "cpu/threads.h"
@@ -40,7 +42,7 @@ MHA_INLINE int64_t strided_run(const char *element, int64_t step, int64_t count,
 static int64_t run_length(const mha_view *mask, const mha_kernels *kernels, const char *row,
                           mha_range keys, uint64_t pattern, bool from_end) {
     const int64_t size = mha_element_size(mask->dtype);
-    const int64_t count = keys.end - keys.begin;
+    const int64_t count = mha_range_length(keys);
     if (count <= 0)
         return 0;
     if (mask->column == size)
@@ -65,18 +67,30 @@ mha_range mha_trim_hidden(const mha_view *mask, const mha_kernels *kernels, cons
     return keys;
 }
 
+/* Looks at one key in SAMPLE_STEP. Neighbouring rows look at different ones, so that together the
+ * rows of a panel find a hole as wide as a tile. */
+static bool finds_hidden(const mha_view *mask, const char *row, mha_range keys, int64_t number) {
+    enum { SAMPLE_STEP = 256 };
+    bool found = mha_load_number(row + keys.begin * mask->column, mask->dtype) == -INFINITY;
+    for (int64_t key = keys.begin + number * 80 % SAMPLE_STEP; !found && key < keys.end;
+         key += SAMPLE_STEP)
+        found = mha_load_number(row + key * mask->column, mask->dtype) == -INFINITY;
+    return found;
+}
+
 /* Reads a row that is a range once, forwards, and leaves most others after a few elements. */
 static mha_mask_row summarize(const mha_view *mask, const mha_kernels *kernels, const char *row,
-                              int64_t keys) {
+                              int64_t keys, int64_t number) {
     const uint64_t hidden = hidden_pattern(mask->dtype);
     mha_range rest = {0, keys};
     const int64_t begin = run_length(mask, kernels, row, rest, hidden, false);
     rest.begin = begin;
     rest.begin += run_length(mask, kernels, row, rest, neutral_pattern(mask->dtype), false);
     if (rest.begin + run_length(mask, kernels, row, rest, hidden, false) == keys)
-        return (mha_mask_row){(int32_t)begin, (int32_t)rest.begin, true};
+        return (mha_mask_row){(int32_t)begin, (int32_t)rest.begin, true, false};
     const int64_t end = keys - run_length(mask, kernels, row, rest, hidden, true);
-    return (mha_mask_row){(int32_t)begin, (int32_t)end, false};
+    return (mha_mask_row){(int32_t)begin, (int32_t)end, false,
+                          finds_hidden(mask, row, (mha_range){rest.begin, end}, number)};
 }
 
 typedef struct scan {
@@ -95,7 +109,7 @@ static void scan_rows(void *argument, int64_t task, int worker) {
         const int64_t matrix = i / job->queries;
         const char *row = mha_view_entry(&p->mask, &p->batch, matrix / job->heads) +
                           matrix % job->heads * p->mask.head + i % job->queries * p->mask.row;
-        job->rows[i] = summarize(&p->mask, job->kernels, row, p->keys);
+        job->rows[i] = summarize(&p->mask, job->kernels, row, p->keys, i);
     }
 }
 

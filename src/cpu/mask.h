@@ -8,6 +8,7 @@
 typedef struct mha_mask_row {
     int32_t begin, end; /* from the first key that it shows to the last */
     bool is_range;      /* it shows every key between them, and adds nothing */
+    bool has_holes;     /* it hides keys between them, as far as a sample tells */
 } mha_mask_row;
 
 typedef struct mha_mask_index {

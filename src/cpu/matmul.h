@@ -4,23 +4,7 @@
 #ifndef MHA_CPU_MATMUL_H
 #define MHA_CPU_MATMUL_H
 
-#include "cpu/kernels.h"
-
-/* A view with `length` rows in each batch entry, taken as one matrix, or as its transpose. */
-typedef struct mha_matrix {
-    mha_view view;
-    const mha_batch *batch; /* NULL for none */
-    int64_t length, columns;
-    bool transposed;
-} mha_matrix;
-
-MHA_INLINE mha_matrix mha_transpose(mha_matrix matrix) {
-    matrix.transposed = !matrix.transposed;
-    return matrix;
-}
-
-/* Rows and columns of the view, whatever `transposed` says. */
-mha_rows mha_matrix_rows(char **start, const mha_matrix *matrix, mha_range rows, mha_range columns);
+#include "cpu/matrix.h"
 
 #define MHA_MAX_PARTS 3
 
@@ -37,9 +21,5 @@ typedef struct mha_matmul {
 /* Allocates what mha_matmul_run() will need, which then cannot fail. */
 mha_status mha_matmul_reserve(const mha_matmul *job);
 void mha_matmul_run(const mha_matmul *job);
-
-/* Writes the sum of the rows of `matrix` to a view with one column axis. */
-void mha_sum_rows(const mha_view *sum, const mha_matrix *matrix, const mha_kernels *kernels,
-                  int threads);
 
 #endif

@@ -58,7 +58,7 @@ static void describe_ranges(mha_panel *panel, const mha_head *head) {
         panel->end[lane] = (int32_t)keys.end;
     }
     panel->seen = panel->clear = (mha_range){0, s.valid_keys};
-    panel->reads_mask = false;
+    panel->reads_mask = panel->has_holes = false;
     if (!head->pass->hides_pairs)
         return;
 
@@ -73,6 +73,7 @@ static void describe_ranges(mha_panel *panel, const mha_head *head) {
                 mha_mask_row_at(&mask, &s, panel->head[lane], panel->query[lane]);
             keys = mha_range_overlap(keys, mha_mask_row_keys(row, &s));
             all_ranges &= row->is_range;
+            panel->has_holes |= row->has_holes;
             panel->begin[lane] = (int32_t)keys.begin;
             panel->end[lane] = (int32_t)keys.end;
         }
@@ -115,7 +116,7 @@ void mha_panel_describe(mha_panel *panel, const mha_head *head) {
     }
 }
 
-/* Skips the holes in a mask that is no range. With a dense bias, the first row settles it. */
+/* Skips the holes in a mask that is no range.  */
 static mha_range keys_in_mask(const mha_panel *panel, const mha_head *head, mha_range keys) {
     const mha_problem *p = head->pass->problem;
     const mha_sequence *s = &head->sequence;
@@ -134,7 +135,7 @@ static mha_range keys_in_mask(const mha_panel *panel, const mha_head *head, mha_
 
 mha_range mha_panel_keys(const mha_panel *panel, const mha_head *head, mha_range tile) {
     mha_range keys = mha_range_overlap(tile, panel->seen);
-    if (panel->reads_mask && !mha_range_is_empty(keys))
+    if (panel->has_holes && mha_range_length(keys) > 16)
         keys = keys_in_mask(panel, head, keys);
     if (head->pass->products->paired && !mha_range_is_empty(keys))
         keys = mha_range_overlap(tile, (mha_range){keys.begin & ~1, (keys.end + 1) & ~1});
@@ -165,13 +166,13 @@ mha_rows mha_panel_rows(char **start, const mha_panel *panel, const mha_head *he
 mha_rows mha_panel_key_columns(char **start, const mha_panel *panel, const mha_head *head,
                                const mha_view *view, mha_range keys) {
     return rows_from(start, panel, head, view, head->sequence.first_key + keys.begin,
-                     keys.end - keys.begin);
+                     mha_range_length(keys));
 }
 
 MHA_INLINE mha_rows find_keys(char **start, const mha_head *head, const mha_view *view,
                               int64_t columns, mha_range keys) {
     const mha_problem *p = head->pass->problem;
-    const int64_t count = keys.end - keys.begin;
+    const int64_t count = mha_range_length(keys);
     mha_rows rows = mha_view_rows(view, view->data, count, columns);
     for (int64_t done = 0; done < count;) {
         const int64_t key = keys.begin + done;
@@ -208,18 +209,15 @@ int64_t mha_key_buffer_bytes(const mha_pass *pass, int64_t columns) {
     return pass->tile_keys * mha_padded_stride(pass->kernels, columns) * pass->kernels->real_size;
 }
 
-mha_operand mha_key_operand(const mha_head *head, const mha_view *view, const mha_rows *rows,
-                            bool across_rows, bool reused, void *buffer) {
-    const mha_kernels *products = head->pass->products;
+mha_operand mha_key_operand(const mha_pass *pass, const mha_rows *rows, bool across_rows,
+                            bool reused, void *buffer) {
+    const mha_kernels *products = pass->products;
     const int64_t cell = products->real_size;
-    const bool holds_cells =
-        products->paired
-            ? !across_rows && rows->columns % 2 == 0 && view->dtype == MHA_BF16 && view->column == 2
-            : view->dtype == products->real && view->column == cell;
+    const bool in_place = mha_rows_are_cells(products, rows) && !(products->paired && across_rows);
     /* Rows that lie a large power of two apart fall into few sets of the CPU's cache. */
-    const bool scattered = view->row % (across_rows ? 512 : 1024) == 0;
-    mha_operand operand = {rows->first, view->row, cell};
-    if (!holds_cells || rows->list || (reused && scattered)) {
+    const bool scattered = rows->stride % (across_rows ? 512 : 1024) == 0;
+    mha_operand operand = {rows->first, rows->stride, cell};
+    if (!in_place || (reused && scattered)) {
         const int64_t stride = mha_padded_stride(
             products, across_rows ? rows->columns : mha_cells(products, rows->columns));
         (across_rows ? products->pack_stacked : products->pack_rows)(buffer, stride, rows);
@@ -249,7 +247,7 @@ void mha_score_panel(const mha_tile *tile, const mha_head *head, mha_operand key
                                       .a = keys,
                                       .b = queries,
                                       .b_stride = tile->panel->lanes,
-                                      .rows = tile->keys.end - tile->keys.begin,
+                                      .rows = mha_range_length(tile->keys),
                                       .lanes = tile->panel->lanes,
                                       .depth = mha_cells(products, p->dim),
                                       .update = products->paired ? MHA_SCALE : MHA_SET,
@@ -297,7 +295,7 @@ const void *mha_stack_tile(const mha_pass *pass, const mha_tile *tile, const voi
                            void *room) {
     if (!pass->products->paired)
         return reals;
-    const int64_t keys = tile->keys.end - tile->keys.begin;
+    const int64_t keys = mha_range_length(tile->keys);
     const mha_rows rows =
         mha_buffer_rows(pass->kernels, reals, tile->stride, keys, tile->panel->lanes);
     pass->products->pack_stacked(room, tile->stride, &rows);

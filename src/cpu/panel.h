@@ -70,8 +70,8 @@ mha_rows mha_key_rows(mha_key_addresses *room, const mha_head *head, const mha_v
 
 /* Keys or values as the broadcast operand, summed along each row or else across the rows. They
  * are read in place if the dtype allows, unless `reused` often enough to repay a tidy copy. */
-mha_operand mha_key_operand(const mha_head *head, const mha_view *view, const mha_rows *rows,
-                            bool across_rows, bool reused, void *buffer);
+mha_operand mha_key_operand(const mha_pass *pass, const mha_rows *rows, bool across_rows,
+                            bool reused, void *buffer);
 
 /* The same operand, from `keys` keys further on. */
 MHA_INLINE mha_operand mha_skip_keys(const mha_pass *pass, mha_operand operand, bool across_rows,

@@ -28,7 +28,7 @@ void mha_measures_start(mha_measures *measures, const mha_inspection *request, c
 
 void mha_measures_next_tile(mha_measures *measures, const mha_inspection *request,
                             const mha_head *head, mha_range keys) {
-    const int64_t count = keys.end - keys.begin;
+    const int64_t count = mha_range_length(keys);
     const mha_view *sinks = &request->sink_keys;
     if (sinks->given) {
         const char *first = entry_of(sinks, head, keys.begin);

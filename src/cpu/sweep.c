@@ -67,7 +67,7 @@ static void weigh_tile(const mha_sweep *sweep, int64_t index, const mha_tile *ti
     if (sweep->kept) {
         const int64_t key_bytes = tile->stride * pass->kernels->real_size;
         memcpy(sweep->kept + index * sweep->kept_bytes + tile->keys.begin * key_bytes, tile->scores,
-               (size_t)((tile->keys.end - tile->keys.begin) * key_bytes));
+               (size_t)(mha_range_length(tile->keys) * key_bytes));
     }
     pass->kernels->softmax_step(tile, &state);
     if (pass->problem->dropout > 0)
@@ -171,7 +171,7 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
         values = sweep->with_values
                      ? mha_key_rows(&next.values, head, &p->v, p->value_dim, shared->span)
                      : (mha_rows){0};
-        shared->keys = mha_key_operand(head, &p->k, &rows, false, reused, sweep->memory + at->keys);
+        shared->keys = mha_key_operand(pass, &rows, false, reused, sweep->memory + at->keys);
         shared->ready = true;
         if (pass->prefetches) {
             next.while_scoring[0] = values;
@@ -187,8 +187,7 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
     if (!sweep->with_values)
         return;
     if (loads)
-        shared->values =
-            mha_key_operand(head, &p->v, &values, true, reused, sweep->memory + at->values);
+        shared->values = mha_key_operand(pass, &values, true, reused, sweep->memory + at->values);
     pass->products->multiply(
         &(mha_product){.c = mha_sweep_part(sweep, index, at->outputs),
                        .c_stride = panel->lanes,
@@ -197,7 +196,7 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
                        .b_stride = tile.stride,
                        .rows = p->value_dim,
                        .lanes = panel->lanes,
-                       .depth = mha_cells(pass->products, keys.end - keys.begin),
+                       .depth = mha_cells(pass->products, mha_range_length(keys)),
                        .update = is_first ? MHA_SET : MHA_RESCALE,
                        .rescale = state_of(sweep, index).rescale,
                        .guard = sweep->careful ? MHA_GUARD_B : MHA_UNGUARDED,

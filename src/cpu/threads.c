@@ -52,7 +52,7 @@ mha_team mha_team_for(int threads, double work) {
 #endif
     const double worthwhile = work / WORK_FOR_A_WORKER;
     const int workers = worthwhile >= threads ? threads : (int)mha_max((int)worthwhile, 1);
-    return (mha_team){threads, workers, work < BRIEF_WORK * workers};
+    return (mha_team){threads, workers, work < BRIEF_WORK * workers, false};
 }
 
 mha_team mha_team_limit(mha_team team, int64_t tasks) {
@@ -60,42 +60,50 @@ mha_team mha_team_limit(mha_team team, int64_t tasks) {
     return team;
 }
 
+/* Tasks are cut into ranges, and each worker starts on its own. Neighbouring tasks share data, and
+ * so do the same ranges of successive loops, which then stays in one core's cache. A worker that
+ * is done helps with the other ranges. */
+#define MOST_RANGES 64
+
 typedef struct loop {
     mha_task_body *body;
     void *argument;
-    int64_t tasks, workers;
-    bool brief;
-    _Alignas(64) _Atomic int64_t next;
+    int64_t tasks;
+    int ranges; /* 0: each worker does its even share, and no more */
+    struct {
+        _Alignas(64) _Atomic int64_t next;
+    } cursors[MOST_RANGES];
 } loop;
 
-/* Takes runs of tasks that shrink towards the end: neighbours share their keys in one core's
- * cache, tiny tasks share one atomic operation, and the workers still finish together. */
-static void take_tasks(loop *shared, int worker) {
-    const int64_t tasks = shared->tasks;
-    const int64_t shares = shared->workers * 3;
-    int64_t first = atomic_load_explicit(&shared->next, memory_order_relaxed);
-    while (first < tasks) {
-        const int64_t end = first + mha_ceil_div(tasks - first, shares);
-        if (!atomic_compare_exchange_weak_explicit(&shared->next, &first, end, memory_order_relaxed,
+static int64_t range_start(int64_t tasks, int range, int ranges) {
+    return tasks / ranges * range + mha_min(range, tasks % ranges);
+}
+
+/* Takes runs of tasks that shrink towards the end, so that tiny tasks share an atomic operation
+ * and the workers still finish together. */
+static void take_tasks(loop *shared, int range, int worker, int workers) {
+    _Atomic int64_t *next = &shared->cursors[range].next;
+    const int64_t end = range_start(shared->tasks, range + 1, shared->ranges);
+    int64_t first = atomic_load_explicit(next, memory_order_relaxed);
+    while (first < end) {
+        const int64_t last = first + mha_ceil_div(end - first, INT64_C(4) * workers);
+        if (!atomic_compare_exchange_weak_explicit(next, &first, last, memory_order_relaxed,
                                                    memory_order_relaxed))
             continue;
-        for (; first < end; first++)
+        for (; first < last; first++)
             shared->body(shared->argument, first, worker);
     }
 }
 
-/* Brief work is dealt out evenly instead, and a repeated call finds its data in the same core. */
 static void work(loop *shared, int worker, int workers) {
     const mha_float_state saved = mha_float_enter(true);
-    if (shared->brief || workers == 1) {
-        const int64_t share = shared->tasks / workers;
-        const int64_t extra = shared->tasks % workers;
-        const int64_t first = worker * share + mha_min(worker, extra);
-        for (int64_t task = first; task < first + share + (worker < extra); task++)
+    if (shared->ranges == 0) {
+        const int64_t end = range_start(shared->tasks, worker + 1, workers);
+        for (int64_t task = range_start(shared->tasks, worker, workers); task < end; task++)
             shared->body(shared->argument, task, worker);
-    } else {
-        take_tasks(shared, worker);
     }
+    for (int i = 0; i < shared->ranges; i++)
+        take_tasks(shared, (worker + i) % shared->ranges, worker, workers);
     mha_float_leave(saved);
 }
 
@@ -108,7 +116,15 @@ static void run_for_host(void *argument, int64_t task, int worker) {
 
 void mha_parallel(mha_team team, int64_t tasks, mha_task_body *body, void *argument) {
     team = mha_team_limit(team, tasks);
-    loop shared = {body, argument, tasks, team.workers, team.brief, 0};
+    loop shared;
+    shared.body = body;
+    shared.argument = argument;
+    shared.tasks = tasks;
+    shared.ranges = team.brief || team.workers == 1 ? 0
+                    : team.heavy_first              ? 1
+                                                    : (int)mha_min(team.workers, MOST_RANGES);
+    for (int range = 0; range < shared.ranges; range++)
+        atomic_init(&shared.cursors[range].next, range_start(tasks, range, shared.ranges));
     if (team.workers > 1 && host_loop) {
         host_loop(host_context, tasks, team.workers, run_for_host, &shared);
         return;

@@ -122,7 +122,7 @@ static void few_dots(void *c, int64_t c_stride, const void *a, int64_t a_stride,
 }
 
 /* `vectors` vectors from `column` on; only a single one may be cut short or guarded. */
-MHA_INLINE void sums_columns(real *c, int64_t c_stride, const real *weights, int a_rows,
+MHA_INLINE void sums_columns(real *c, int64_t c_stride, const real *a, int64_t a_stride, int a_rows,
                              const group *g, int64_t column, int vectors, bool guarded,
                              int format) {
     const bool whole = vectors > 1 || column + LANES <= g->rows->columns;
@@ -138,7 +138,7 @@ MHA_INLINE void sums_columns(real *c, int64_t c_stride, const real *weights, int
             const vec x = load_row(g->rows, g->at[row], column + j * LANES, whole, format);
             UNROLLED
             for (int64_t i = 0; i < a_rows; i++) {
-                const vec weight = vec_splat(weights[i * STREAMS + row]);
+                const vec weight = vec_splat(a[i * a_stride + g->index[row]]);
                 sums[i * vectors + j] =
                     vec_fma(weight, guarded ? unless_hidden(weight, x) : x, sums[i * vectors + j]);
             }
@@ -156,17 +156,13 @@ MHA_INLINE void sums_columns(real *c, int64_t c_stride, const real *weights, int
 
 MHA_INLINE void sums_group(real *c, int64_t c_stride, const real *a, int64_t a_stride, int a_rows,
                            const group *g, bool guarded, int format) {
-    real weights[4 * STREAMS];
-    UNROLLED
-    for (int i = 0; i < a_rows * STREAMS; i++)
-        weights[i] = a[i / STREAMS * a_stride + g->index[i % STREAMS]];
     const int wide = a_rows == 4 ? 2 : 4;
     const int64_t fast_end = guarded || format == SCATTERED ? 0 : g->rows->columns;
     int64_t column = 0;
     for (; column + (int64_t)wide * LANES <= fast_end; column += (int64_t)wide * LANES)
-        sums_columns(c, c_stride, weights, a_rows, g, column, wide, false, format);
+        sums_columns(c, c_stride, a, a_stride, a_rows, g, column, wide, false, format);
     for (; column < g->rows->columns; column += LANES)
-        sums_columns(c, c_stride, weights, a_rows, g, column, 1, guarded, format);
+        sums_columns(c, c_stride, a, a_stride, a_rows, g, column, 1, guarded, format);
 }
 
 MHA_INLINE void few_sums_as(real *c, int64_t c_stride, const real *a, int64_t a_stride,

@@ -21,7 +21,7 @@ MHA_INLINE int64_t strip_count(const mha_tile *tile) {
 }
 
 MHA_INLINE strip strip_at(const mha_tile *tile, int64_t index) {
-    const int64_t keys = tile->keys.end - tile->keys.begin;
+    const int64_t keys = mha_range_length(tile->keys);
     const i32vec first = (i32vec){0} + (int32_t)tile->keys.begin;
     if (tile->by_row)
         return (strip){index,

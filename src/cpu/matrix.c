@@ -1,0 +1,79 @@
+#include "cpu/matrix.h"
+
+#include "base/memory.h"
+#include "cpu/threads.h"
+
+static mha_rows stored_block(char **start, const mha_matrix *matrix, mha_range rows,
+                             mha_range columns) {
+    const mha_view *view = &matrix->view;
+    const int64_t count = mha_range_length(rows);
+    mha_rows found = mha_view_rows(view, view->data, count, mha_range_length(columns));
+    for (int64_t done = 0; done < count;) {
+        const int64_t entry = matrix->batch ? (rows.begin + done) / matrix->length : 0;
+        const int64_t row = rows.begin + done - entry * matrix->length;
+        const int64_t end = mha_min(done + matrix->length - row, count);
+        found.first = (matrix->batch ? mha_view_entry(view, matrix->batch, entry) : view->data) +
+                      row * view->row + columns.begin * view->column;
+        if (done == 0 && end == count)
+            break;
+        found.list = start;
+        for (int64_t i = 0; done < end; i++)
+            start[done++] = found.first + i * found.stride;
+    }
+    return found;
+}
+
+mha_rows mha_matrix_block(char **start, const mha_matrix *matrix, mha_range rows,
+                          mha_range columns) {
+    return matrix->transposed ? stored_block(start, matrix, columns, rows)
+                              : stored_block(start, matrix, rows, columns);
+}
+
+mha_matrix mha_along_memory(mha_matrix m) {
+    const int64_t size = mha_element_size(m.view.dtype);
+    if (m.batch || m.view.column == size || m.view.row != size)
+        return m;
+    mha_matrix flipped = {m.view, NULL, m.columns, m.length, !m.transposed};
+    flipped.view.row = m.view.column;
+    flipped.view.column = m.view.row;
+    return flipped;
+}
+
+#define SUM_BLOCK 128 /* rows and columns at a time */
+
+typedef struct row_sum {
+    const mha_view *sum;
+    const mha_matrix *matrix;
+    const mha_kernels *kernels;
+} row_sum;
+
+static void sum_columns(void *argument, int64_t index, int worker) {
+    const row_sum *job = argument;
+    const mha_kernels *kernels = job->kernels;
+    const mha_range columns = mha_range_from(index * SUM_BLOCK, SUM_BLOCK, job->matrix->columns);
+    _Alignas(MHA_CACHE_LINE) char ones[SUM_BLOCK * sizeof(double)];
+    _Alignas(MHA_CACHE_LINE) char total[SUM_BLOCK * sizeof(double)] = {0};
+    char *start[SUM_BLOCK];
+    (void)worker;
+    for (int i = 0; i < SUM_BLOCK; i++)
+        mha_set_real(kernels, ones, i, 1);
+    for (int64_t row = 0; row < mha_stored_rows(job->matrix); row += SUM_BLOCK) {
+        _Alignas(MHA_CACHE_LINE) char part[sizeof total] = {0};
+        mha_rows rows =
+            stored_block(start, job->matrix,
+                         mha_range_from(row, SUM_BLOCK, mha_stored_rows(job->matrix)), columns);
+        kernels->few_sums(part, 0, ones, 0, 1, &rows, false);
+        rows = mha_buffer_rows(kernels, total, 0, 1, SUM_BLOCK);
+        kernels->add_rows(&rows, part, 0);
+    }
+    const mha_rows sum = mha_view_rows(job->sum, job->sum->data + columns.begin * job->sum->column,
+                                       1, mha_range_length(columns));
+    kernels->store_rows(&sum, total, 0, NULL);
+}
+
+void mha_sum_rows(const mha_view *sum, const mha_matrix *matrix, const mha_kernels *kernels,
+                  int threads) {
+    const double work = 4.0 * (double)mha_stored_rows(matrix) * (double)matrix->columns;
+    mha_parallel(mha_team_for(threads, work), mha_ceil_div(matrix->columns, SUM_BLOCK), sum_columns,
+                 &(row_sum){sum, matrix, kernels});
+}
