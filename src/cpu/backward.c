@@ -97,7 +97,7 @@ mha_status mha_backward_prepare(mha_backward *job, const mha_problem *problem,
     MHA_TRY(mha_gradients_init(&setup->gradients, p, gradients));
     MHA_TRY(mha_problem_check_indices(p));
     MHA_TRY(mha_pass_init(&job->pass, p));
-    mha_backward_choose_tiles(setup, &job->pass);
+    mha_backward_choose_tiles(&job->pass);
     job->tensors = gradients;
 
     int64_t rows = 0;
@@ -116,7 +116,7 @@ mha_status mha_backward_prepare(mha_backward *job, const mha_problem *problem,
     const int64_t row_bytes = (3 * p->dim + 2 * p->value_dim) * job->pass.kernels->real_size;
     const int64_t most_rows = mha_clamp((INT64_C(256) << 10) / row_bytes, 64, MOST_BLOCK_ROWS);
     const int workers = job->split ? job->team.workers : 1;
-    setup->block_rows = mha_rows_a_task(rows, setup->panel_rows, most_rows,
+    setup->block_rows = mha_rows_a_task(rows, job->pass.panel_rows, most_rows,
                                         mha_max(p->batch.count * p->kv_heads, 1), workers);
     job->key_parts = 1;
     job->task_keys = keys;

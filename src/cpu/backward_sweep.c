@@ -3,10 +3,10 @@
 #include "base/memory.h"
 #include "cpu/scalar_softmax.h"
 
-void mha_backward_choose_tiles(mha_backward_setup *setup, mha_pass *pass) {
+void mha_backward_choose_tiles(mha_pass *pass) {
     /* A panel's rows are the depth of the products for dK and dV, which wants to be long; two
-     * tiles have to share L1. */
-    setup->panel_rows = mha_max(pass->kernels->panel, 32);
+     * tiles have to share L1. Both figures set the bits, so neither may depend on the lengths. */
+    pass->panel_rows = pass->hides_pairs ? 32 : mha_max(pass->kernels->panel, 32);
     pass->tile_keys = 96;
 }
 
@@ -32,10 +32,10 @@ int64_t mha_key_sum_bytes(const mha_backward_setup *setup, const mha_pass *pass,
 void mha_backward_lay_out(mha_backward_setup *setup, const mha_pass *pass, int64_t keys) {
     const mha_problem *p = pass->problem;
     const mha_kernels *kernels = pass->kernels;
-    const int64_t row_bytes = setup->panel_rows * kernels->real_size;
+    const int64_t row_bytes = pass->panel_rows * kernels->real_size;
     const int64_t dim = mha_padded_stride(kernels, p->dim);
     const int64_t value_dim = mha_padded_stride(kernels, p->value_dim);
-    const int64_t panels = setup->block_rows / setup->panel_rows;
+    const int64_t panels = setup->block_rows / pass->panel_rows;
     mha_backward_setup *at = setup;
     at->bytes = at->panel_bytes = 0;
     at->queries = mha_reserve(&at->panel_bytes, p->dim, row_bytes);
@@ -80,6 +80,7 @@ typedef struct sweep {
 
     mha_range span; /* of the tile of keys at hand */
     mha_operand keys, stacked_keys, values;
+    mha_rows ahead[3][MHA_PREFETCHES]; /* what three of the tile's products fetch */
 } sweep;
 
 static char *shared_part(const sweep *s, int64_t part) {
@@ -110,9 +111,11 @@ static key_sums start_key_sums(const sweep *s, const mha_view *view, int64_t col
             mha_key_row(s->problem, view, &s->head->sequence, s->head->kv_head, keys.begin);
         sums.stride = view->row / kernels->real_size;
     }
-    for (int64_t key = 0; key < mha_range_length(keys); key++)
+    const int64_t count = mha_range_length(keys);
+    const int64_t run = sums.stride == columns ? count : 1; /* of rows that adjoin */
+    for (int64_t key = 0; key < count; key += run)
         memset(mha_reals_at(kernels, sums.reals, key * sums.stride), 0,
-               (size_t)(mha_whole_vectors(kernels, columns) * kernels->real_size));
+               (size_t)(run * mha_whole_vectors(kernels, columns) * kernels->real_size));
     return sums;
 }
 
@@ -225,7 +228,7 @@ static void load_keys(sweep *s, bool reused) {
 }
 
 /* The normalizer fits only the very bits that forward had, so few rows take its few-row path. */
-static void score_again(const sweep *s, int64_t index, const mha_tile *tile) {
+static void score_again(sweep *s, int64_t index, const mha_tile *tile) {
     const mha_problem *p = s->problem;
     char *spare = shared_part(s, s->at->spare);
     if (has_few_rows(s)) {
@@ -239,7 +242,7 @@ static void score_again(const sweep *s, int64_t index, const mha_tile *tile) {
     } else {
         mha_score_panel(tile, s->head,
                         mha_skip_keys(s->pass, s->keys, false, tile->keys.begin - s->span.begin),
-                        panel_part(s, index, s->at->queries), (mha_rows[MHA_PREFETCHES]){0});
+                        panel_part(s, index, s->at->queries), s->ahead[0]);
     }
     mha_apply_rules(tile, s->head, spare, shared_part(s, s->at->slopes));
 }
@@ -264,7 +267,8 @@ static void differentiate_softmax(const sweep *s, int64_t index, const mha_tile 
             .b_stride = tile->stride,
             .rows = keys,
             .lanes = tile->panel->lanes,
-            .depth = mha_cells(s->pass->products, s->problem->value_dim)});
+            .depth = mha_cells(s->pass->products, s->problem->value_dim),
+            .prefetch = s->ahead[1]});
     if (d_weights->given) {
         char *start[MHA_MAX_LANES];
         const mha_rows rows =
@@ -338,38 +342,78 @@ static void differentiate_tile(sweep *s, int64_t index, mha_range keys) {
             .lanes = panel->lanes,
             .depth = mha_cells(pass->products, mha_range_length(keys)),
             .update = MHA_ADD,
-            .guard = tile.careful ? MHA_GUARD_B : MHA_UNGUARDED});
+            .guard = tile.careful ? MHA_GUARD_B : MHA_UNGUARDED,
+            .prefetch = s->ahead[2]});
+}
+
+/* Room for the addresses behind `ahead`. */
+typedef struct lookahead {
+    char *rows[4][MHA_MAX_LANES];
+    mha_key_addresses keys;
+} lookahead;
+
+/* While a panel meets its first tile, the next panel's rows arrive from memory, and at its last
+ * one the lines for its own gradient. The panel that loads a tile fetches the next tile. */
+static void look_ahead(sweep *s, lookahead *room, const mha_panel *next_panel,
+                       const mha_panel *ending, mha_range next_keys) {
+    const mha_problem *p = s->problem;
+    const mha_gradient_views *g = &s->at->gradients;
+    if (!s->pass->prefetches)
+        return;
+    for (int i = 0; i < 3; i++)
+        s->ahead[i][0].count = s->ahead[i][1].count = 0;
+    if (next_panel) {
+        s->ahead[0][0] = mha_panel_rows(room->rows[0], next_panel, s->head, &p->out, p->value_dim);
+        s->ahead[0][1] = mha_panel_rows(room->rows[1], next_panel, s->head, &g->out, p->value_dim);
+        s->ahead[1][0] = mha_panel_rows(room->rows[2], next_panel, s->head, &p->q, p->dim);
+    }
+    if (ending && s->wants_queries)
+        s->ahead[2][0] = mha_panel_rows(room->rows[3], ending, s->head, &g->q, p->dim);
+    /* Backward has no pages, so keys need no addresses. */
+    s->ahead[1][1] = mha_key_rows(&room->keys, s->head, &p->k, p->dim, next_keys);
+    s->ahead[2][1] = mha_key_rows(&room->keys, s->head, &p->v, p->value_dim, next_keys);
 }
 
 static void sweep_block(sweep *s, int64_t first, int64_t end) {
     const mha_pass *pass = s->pass;
     int64_t panels = 0;
     mha_range seen = {0, 0};
-    for (int64_t row = first; row < end; row += s->at->panel_rows) {
-        mha_panel *panel = panel_at(s, panels);
-        mha_panel_init(panel, s->head, row, mha_min(s->at->panel_rows, end - row));
-        if (s->task->owns_rows ||
-            !mha_range_is_empty(mha_range_overlap(panel->seen, s->task->keys))) {
-            seen = mha_range_hull(seen, panel->seen);
-            start_panel(s, panels++);
-        }
+    for (int64_t row = first; row < end; row += pass->panel_rows) {
+        mha_panel *panel = panel_at(s, panels++);
+        mha_panel_init(panel, s->head, row, mha_min(pass->panel_rows, end - row));
+        seen = mha_range_hull(seen, panel->seen);
     }
     seen = mha_range_overlap(mha_whole_cells(pass, seen), s->task->keys);
+
+    uint64_t started = 0; /* a bit for each panel */
     for (int64_t key = seen.begin; key < seen.end; key = s->span.end) {
         s->span = mha_tile_around(key, 0, pass->tile_keys, seen);
         bool loaded = false;
         for (int64_t index = 0; index < panels; index++) {
-            const mha_range keys = mha_panel_keys(panel_at(s, index), s->head, s->span);
+            const mha_panel *panel = panel_at(s, index);
+            const mha_range keys = mha_panel_keys(panel, s->head, s->span);
             if (mha_range_is_empty(keys))
                 continue;
+            const bool is_first = !(started >> index & 1);
+            lookahead room;
+            look_ahead(s, &room, is_first && index + 1 < panels ? panel + 1 : NULL,
+                       keys.end >= panel->seen.end ? panel : NULL,
+                       mha_range_from(s->span.end, loaded ? 0 : pass->tile_keys, seen.end));
+            if (is_first)
+                start_panel(s, index);
             if (!loaded)
                 load_keys(s, panels > 1);
+            started |= UINT64_C(1) << index;
             loaded = true;
             differentiate_tile(s, index, keys);
         }
     }
-    for (int64_t index = 0; s->wants_queries && index < panels; index++)
-        finish_panel(s, index);
+    for (int64_t index = 0; s->task->owns_rows && index < panels; index++) {
+        if (!(started >> index & 1))
+            start_panel(s, index);
+        if (s->wants_queries)
+            finish_panel(s, index);
+    }
 }
 
 bool mha_backward_sweep(const mha_backward_task *task) {

@@ -13,7 +13,7 @@ typedef struct mha_backward_setup {
     mha_gradient_views gradients;
     double *sink_terms; /* each row's part of the gradient of its sink */
     bool careful;
-    int64_t panel_rows, block_rows; /* a block of panels shares each tile of keys */
+    int64_t block_rows; /* a block of panels shares each tile of keys */
 
     int64_t bytes;
     int64_t panels, scores, d_scores, spare, slopes, d_weights, few_queries;
@@ -22,8 +22,8 @@ typedef struct mha_backward_setup {
     int64_t queries, d_out, stacked_queries, stacked_d_out, d_queries, top, inverse, delta;
 } mha_backward_setup;
 
-/* Sets `panel_rows` and the pass's `tile_keys`. */
-void mha_backward_choose_tiles(mha_backward_setup *setup, mha_pass *pass);
+/* Sets `panel_rows` and `tile_keys`. */
+void mha_backward_choose_tiles(mha_pass *pass);
 
 /* The memory that a worker needs for the gradients of this many keys and values. */
 int64_t mha_key_sum_bytes(const mha_backward_setup *setup, const mha_pass *pass, int64_t keys);

@@ -82,7 +82,8 @@ static bool keep_partial(const mha_sweep *sweep, int64_t index, void *context) {
     const plan *job = task->job;
     const mha_kernels *kernels = job->pass->kernels;
     const int64_t rows = mha_sweep_panel(sweep, index)->rows;
-    const int64_t first = partial_index(job, &sweep->head, task->chunk, index * kernels->panel);
+    const int64_t first =
+        partial_index(job, &sweep->head, task->chunk, index * job->pass->panel_rows);
     for (int64_t row = 0; row < rows; row++)
         job->partial_softmaxes[first + row] = mha_sweep_softmax(sweep, index, row);
     const mha_rows outputs =
@@ -205,7 +206,7 @@ static mha_status allocate(plan *job, const survey *all) {
     const mha_kernels *kernels = job->pass->kernels;
     const int64_t sequences = all->chunks ? job->pass->problem->batch.count : 0;
     job->layout = mha_sweep_layout_for(
-        job->pass, mha_ceil_div(mha_max(job->task_rows, all->split_rows), kernels->panel));
+        job->pass, mha_ceil_div(mha_max(job->task_rows, all->split_rows), job->pass->panel_rows));
     job->partial_stride = mha_whole_vectors(kernels, job->pass->problem->value_dim);
     job->merge_factors = mha_reserve(&job->layout.bytes, all->chunks, kernels->real_size);
     int64_t bytes = 0;
@@ -238,8 +239,8 @@ mha_status mha_forward_prepare(mha_forward *job, const mha_pass *pass) {
     /* A task's queries and outputs should stay in L2. */
     const int64_t row_bytes = (p->dim + p->value_dim) * pass->kernels->real_size;
     const int64_t most_rows = mha_clamp((INT64_C(192) << 10) / row_bytes, 64, MOST_TASK_ROWS);
-    job->task_rows = mha_rows_a_task(all.unsplit_rows, pass->kernels->panel, most_rows, units,
-                                     job->team.workers);
+    job->task_rows =
+        mha_rows_a_task(all.unsplit_rows, pass->panel_rows, most_rows, units, job->team.workers);
     job->parts = mha_max(mha_ceil_div(all.unsplit_rows, job->task_rows), all.chunks);
     job->tasks = mha_size_product(units, job->parts);
     job->team = mha_team_limit(job->team, job->tasks);

@@ -5,7 +5,8 @@
 #include "base/status.h"
 #include "cpu/forward.h"
 
-#define TASK_ROWS 64
+/* The kept scores of a task should stay in L2, but it needs some rows to share each tile. */
+#define KEPT_BYTES (256 << 10)
 
 /* One panel whose sweep is done. */
 typedef struct finished {
@@ -147,7 +148,7 @@ static int64_t chosen(const mha_view *list, int64_t index) {
 
 static void choose_rows(mha_sweep *sweep, const mha_inspection *r, int64_t slot, int64_t first,
                         int64_t count) {
-    const int64_t width = sweep->head.pass->kernels->panel;
+    const int64_t width = sweep->head.pass->panel_rows;
     const int64_t head = chosen(&r->heads, slot);
     sweep->head.kv_head = head / sweep->head.pass->problem->group;
     for (int64_t done = 0; done < count; done += width) {
@@ -205,7 +206,7 @@ static void inspect_rows(void *argument, int64_t task, int worker) {
                             memory,
                             sweep.kept + index * job->kept_bytes,
                             unit,
-                            first + index * job->pass->kernels->panel};
+                            first + index * job->pass->panel_rows};
         normalize(&f, &sweep, index);
         if (r->pairs)
             write_pairs(&f);
@@ -237,13 +238,15 @@ mha_status mha_inspect_prepare(mha_inspect *job, const mha_pass *pass) {
     job->units = r->chooses ? r->head_count : p->kv_heads;
     const int64_t units = mha_size_product(p->batch.count, job->units);
     job->team = mha_team_for(p->threads, work);
+    const int64_t most_rows =
+        mha_clamp(KEPT_BYTES / kernels->real_size / mha_max(keys, 1), 64, 256);
     job->task_rows =
-        mha_rows_a_task(rows, kernels->panel, TASK_ROWS, mha_max(units, 1), job->team.workers);
+        mha_rows_a_task(rows, pass->panel_rows, most_rows, mha_max(units, 1), job->team.workers);
     job->parts = mha_ceil_div(rows, job->task_rows);
     job->team = mha_team_limit(job->team, mha_size_product(units, job->parts));
 
-    const int64_t panels = job->task_rows / kernels->panel;
-    const int64_t key_bytes = kernels->panel * kernels->real_size;
+    const int64_t panels = job->task_rows / pass->panel_rows;
+    const int64_t key_bytes = pass->panel_rows * kernels->real_size;
     job->layout = mha_sweep_layout_for(pass, panels);
     job->worker_bytes = job->layout.bytes;
     job->kept_bytes = mha_round_up(keys * key_bytes, MHA_CACHE_LINE);
@@ -261,9 +264,15 @@ mha_status mha_inspect_prepare(mha_inspect *job, const mha_pass *pass) {
     return MHA_OK;
 }
 
+static void average_head(void *argument, int64_t unit, int worker) {
+    const mha_inspect *job = argument;
+    (void)worker;
+    mha_average_statistics(&job->request, job->pass->problem, job->statistics, unit);
+}
+
 void mha_inspect_run(mha_inspect *job) {
     const mha_problem *p = job->pass->problem;
     mha_parallel(job->team, p->batch.count * job->units * job->parts, inspect_rows, job);
     if (job->statistics)
-        mha_average_statistics(&job->request, p, job->statistics);
+        mha_parallel(job->team, p->batch.count * p->heads, average_head, job);
 }

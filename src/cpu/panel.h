@@ -14,7 +14,7 @@ typedef struct mha_pass {
     const mha_kernels *kernels;
     const mha_kernels *products; /* for packing and multiplying: the same, or paired */
     mha_mask_index mask;
-    int64_t tile_keys;
+    int64_t panel_rows, tile_keys;
     bool prefetches;
     bool hides_pairs; /* a tile may hold hidden pairs, behind which NaN may lie */
 } mha_pass;

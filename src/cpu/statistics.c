@@ -20,7 +20,8 @@ static int32_t token_at(const mha_inspection *request, const mha_head *head, int
 
 void mha_measures_start(mha_measures *measures, const mha_inspection *request, const mha_head *head,
                         const mha_panel *panel) {
-    memset(measures->sums, 0, sizeof measures->sums);
+    for (int which = 0; which < MHA_SUMS; which++)
+        memset(measures->sums[which], 0, (size_t)panel->lanes * sizeof(double));
     measures->has_tokens = request->tokens.given;
     for (int64_t lane = 0; measures->has_tokens && lane < panel->lanes; lane++)
         measures->token[lane] = token_at(request, head, panel->position[lane]);
@@ -48,9 +49,13 @@ void mha_measures_next_tile(mha_measures *measures, const mha_inspection *reques
             (int32_t)mha_load_index(first + i * tokens->column, tokens->dtype);
 }
 
+static double real_log(const mha_head *head, double x) {
+    return head->pass->kernels->real == MHA_F64 ? log(x) : logf((float)x);
+}
+
 static void record(mha_row_statistics *row, mha_statistic which, bool applies, double value) {
     row->applies[which] = applies;
-    row->values[which] = value;
+    row->values[which] = applies ? value : 0;
 }
 
 static void record_weight(mha_row_statistics *row, mha_statistic which, double weight) {
@@ -75,7 +80,7 @@ void mha_measures_finish(mha_row_statistics *all, const mha_measures *measures,
         /* log A = (score - top) + log(inverse) */
         const double entropy =
             -sum[MHA_SUM_WEIGHTED_SCORE] -
-            sum[MHA_SUM_WEIGHT] * log(mha_get_real(head->pass->kernels, inverse, row));
+            sum[MHA_SUM_WEIGHT] * real_log(head, mha_get_real(head->pass->kernels, inverse, row));
 
         record_weight(r, MHA_STAT_PREVIOUS,
                       mha_kept_weight(head, panel, weights, row, position - 1));
@@ -84,7 +89,7 @@ void mha_measures_finish(mha_row_statistics *all, const mha_measures *measures,
                sum[MHA_SUM_DUPLICATE]);
         record(r, MHA_STAT_INDUCTION, has_token && sum[MHA_SUM_INDUCTION_KEYS] > 0,
                sum[MHA_SUM_INDUCTION]);
-        record(r, MHA_STAT_UNIFORMITY, visible > 1, entropy / log(visible));
+        record(r, MHA_STAT_UNIFORMITY, visible > 1, entropy / real_log(head, visible));
         record(r, MHA_STAT_SINK, sinks > 0 && visible > sinks, sum[MHA_SUM_SINK]);
         record(r, MHA_STAT_SINK_CHANCE, sinks > 0 && visible > sinks, sinks / visible);
         record(r, MHA_STAT_DISTANCE, visible > 0, sum[MHA_SUM_DISTANCE]);
@@ -99,28 +104,25 @@ static void store_per_head(const mha_view *view, const mha_problem *p, int64_t s
                          view->dtype, value);
 }
 
-void mha_average_statistics(const mha_inspection *request, const mha_problem *problem,
-                            const mha_row_statistics *all) {
-    const mha_problem *p = problem;
+void mha_average_statistics(const mha_inspection *request, const mha_problem *p,
+                            const mha_row_statistics *all, int64_t unit) {
     const mha_view *counted = &request->counted;
-    for (int64_t unit = 0; unit < p->batch.count * p->heads; unit++) {
-        const int64_t sequence = unit / p->heads;
-        const char *flags = counted->given ? mha_view_entry(counted, &p->batch, sequence) : NULL;
-        double totals[MHA_STAT_COUNT] = {0};
-        double counts[MHA_STAT_COUNT] = {0};
-        for (int64_t query = 0; query < p->queries; query++) {
-            const mha_row_statistics *row = all + unit * p->queries + query;
-            if (flags && !flags[query * counted->row])
-                continue;
-            for (int which = 0; which < MHA_STAT_COUNT; which++) {
-                totals[which] += row->applies[which] ? row->values[which] : 0;
-                counts[which] += row->applies[which];
-            }
-        }
+    const int64_t sequence = unit / p->heads;
+    const char *flags = counted->given ? mha_view_entry(counted, &p->batch, sequence) : NULL;
+    double totals[MHA_STAT_COUNT] = {0};
+    int32_t counts[MHA_STAT_COUNT] = {0};
+    for (int64_t query = 0; query < p->queries; query++) {
+        const mha_row_statistics *row = all + unit * p->queries + query;
+        if (flags && !flags[query * counted->row])
+            continue;
         for (int which = 0; which < MHA_STAT_COUNT; which++) {
-            store_per_head(&request->means, p, sequence, unit % p->heads, which,
-                           counts[which] > 0 ? totals[which] / counts[which] : NAN);
-            store_per_head(&request->counts, p, sequence, unit % p->heads, which, counts[which]);
+            totals[which] += row->values[which];
+            counts[which] += row->applies[which];
         }
+    }
+    for (int which = 0; which < MHA_STAT_COUNT; which++) {
+        store_per_head(&request->means, p, sequence, unit % p->heads, which,
+                       counts[which] > 0 ? totals[which] / counts[which] : NAN);
+        store_per_head(&request->counts, p, sequence, unit % p->heads, which, counts[which]);
     }
 }

@@ -29,8 +29,8 @@ void mha_measures_finish(mha_row_statistics *all, const mha_measures *measures,
                          const mha_head *head, const mha_panel *panel, const void *weights,
                          const void *inverse);
 
-/* Writes the means and the counts. */
-void mha_average_statistics(const mha_inspection *request, const mha_problem *problem,
-                            const mha_row_statistics *all);
+/* Writes the means and the counts of one head: `unit` is sequence * heads + head. */
+void mha_average_statistics(const mha_inspection *request, const mha_problem *p,
+                            const mha_row_statistics *all, int64_t unit);
 
 #endif

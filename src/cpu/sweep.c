@@ -6,9 +6,9 @@
 mha_sweep_layout mha_sweep_layout_for(const mha_pass *pass, int64_t panels) {
     const mha_problem *p = pass->problem;
     const mha_kernels *kernels = pass->kernels;
-    const int64_t row_bytes = mha_max(kernels->panel, MHA_FEW_ROWS) * kernels->real_size;
+    const int64_t row_bytes = mha_max(pass->panel_rows, MHA_FEW_ROWS) * kernels->real_size;
     const int64_t tile_bytes =
-        mha_max(pass->tile_keys * kernels->panel, (int64_t)MHA_FEW_ROWS * MHA_MAX_TILE_KEYS) *
+        mha_max(pass->tile_keys * pass->panel_rows, (int64_t)MHA_FEW_ROWS * MHA_MAX_TILE_KEYS) *
         kernels->real_size;
     mha_sweep_layout at = {0};
     at.queries = mha_reserve(&at.panel_bytes, mha_whole_vectors(kernels, p->dim), row_bytes);
@@ -26,7 +26,7 @@ mha_sweep_layout mha_sweep_layout_for(const mha_pass *pass, int64_t panels) {
 }
 
 void mha_sweep_rows(mha_sweep *sweep, int64_t first, int64_t count) {
-    const int64_t width = sweep->by_row ? MHA_FEW_ROWS : sweep->head.pass->kernels->panel;
+    const int64_t width = sweep->by_row ? MHA_FEW_ROWS : sweep->head.pass->panel_rows;
     sweep->panel_count = 0;
     for (int64_t row = 0; row < count; row += width)
         mha_panel_init(mha_sweep_panel(sweep, sweep->panel_count++), &sweep->head, first + row,
@@ -156,7 +156,7 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
     const mha_tile tile = {panel,         sweep->memory + at->scores, panel->lanes, keys, false,
                            sweep->careful};
     const int64_t skipped = keys.begin - shared->span.begin;
-    const bool reused = sweep->panel_count * pass->kernels->panel >= 64;
+    const bool reused = sweep->panel_count * pass->panel_rows >= 64;
     const bool loads = !shared->ready;
     char *queries = mha_sweep_part(sweep, index, at->queries);
 

@@ -174,7 +174,7 @@ MHA_INLINE void few_sums_as(real *c, int64_t c_stride, const real *a, int64_t a_
         group g;
         g.ahead = ahead;
         gather(&g, &rows, position, length, STREAMS, format);
-        g.count = full_streams + (full_streams * length + position < rows.count);
+        g.count = mha_min(full_streams + (full_streams * length + position < rows.count), STREAMS);
         int64_t i = 0;
         for (; i + 4 <= a_rows; i += 4)
             sums_group(c + i * c_stride, c_stride, a + i * a_stride, a_stride, 4, &g, guarded,

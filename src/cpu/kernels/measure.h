@@ -5,8 +5,10 @@
 #include "cpu/kernels/strip.h"
 
 MHA_INLINE void add_to_sums(mha_measures *measures, const strip *s, mha_measure which, vec sum) {
-    for (int lane = 0; lane < LANES; lane++)
-        measures->sums[which][s->row + lane] += sum[lane];
+    doubles total;
+    memcpy(&total, &measures->sums[which][s->row], sizeof total);
+    total += __builtin_convertvector(sum, doubles);
+    memcpy(&measures->sums[which][s->row], &total, sizeof total);
 }
 
 /* Sums weights over some of the keys, and counts the visible ones among those. */

@@ -8,6 +8,8 @@
 typedef int32_t i32vec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t u32vec __attribute__((vector_size(LANES * 4)));
 
+typedef double doubles __attribute__((vector_size(LANES * 8)));
+
 #define SIGN_BIT ((ivec)vec_splat((real) - 0.0))
 #define STAGES (LANES == 16 ? 4 : LANES == 8 ? 3 : LANES == 4 ? 2 : 1)
 
@@ -73,7 +75,7 @@ MHA_INLINE ivec as_mask(i32vec comparison) {
 }
 
 MHA_INLINE vec vec_from_doubles(const double *from) {
-    double __attribute__((vector_size(LANES * 8))) wide;
+    doubles wide;
     memcpy(&wide, from, sizeof wide);
     return __builtin_convertvector(wide, vec);
 }
