@@ -23,7 +23,7 @@ static uint32_t to_bits(float value) {
     return bits;
 }
 
-static float widen_f16(uint32_t half) {
+float mha_widen_f16(uint32_t half) {
     const uint32_t sign = (half & 0x8000U) << 16;
     const uint32_t magnitude = half & 0x7fffU;
     if (magnitude < 0x400U) /* subnormal */
@@ -51,30 +51,6 @@ static uint32_t narrow_f16(float value) {
 
 static uint32_t narrow_bf16(float value) {
     return isnan(value) ? 0x7fc0U : round_off(to_bits(value), 16);
-}
-
-double mha_load_number(const char *from, mha_dtype dtype) {
-    union {
-        double f64;
-        float f32;
-        uint16_t half;
-    } element;
-    switch (dtype) {
-    case MHA_F64:
-        memcpy(&element, from, 8);
-        return element.f64;
-    case MHA_F32:
-        memcpy(&element, from, 4);
-        return element.f32;
-    case MHA_BF16:
-    case MHA_F16:
-        memcpy(&element, from, 2);
-        return dtype == MHA_F16 ? widen_f16(element.half) : from_bits((uint32_t)element.half << 16);
-    case MHA_BOOL:
-        return *from ? 0.0 : -INFINITY;
-    default:
-        return (signed char)*from;
-    }
 }
 
 void mha_store_number(char *to, mha_dtype dtype, double value) {

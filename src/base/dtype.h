@@ -52,8 +52,38 @@ MHA_INLINE int64_t mha_load_index(const char *from, mha_dtype dtype) {
     return wide;
 }
 
-/* Reads a float or an i8. A bool reads as the bias that it stands for: 0 if true, else -inf. */
-double mha_load_number(const char *from, mha_dtype dtype);
+float mha_widen_f16(uint32_t half);
+
+/* Reads a float or an i8, on the host. A bool reads as the bias that it stands for: 0 if true,
+ * else -inf. */
+static inline double mha_load_number(const char *from, mha_dtype dtype) {
+    double wide;
+    float single;
+    uint16_t half;
+    uint32_t bits;
+    switch (dtype) {
+    case MHA_F64:
+        memcpy(&wide, from, sizeof wide);
+        return wide;
+    case MHA_F32:
+        memcpy(&single, from, sizeof single);
+        return single;
+    case MHA_F16:
+        memcpy(&half, from, sizeof half);
+        return mha_widen_f16(half);
+    case MHA_BF16:
+        memcpy(&half, from, sizeof half);
+        bits = (uint32_t)half << 16;
+        break;
+    case MHA_BOOL:
+        bits = (uint32_t)(*from == 0) * 0xff800000U;
+        break;
+    default:
+        return (signed char)*from;
+    }
+    memcpy(&single, &bits, sizeof single);
+    return single;
+}
 
 /* Writes a float dtype, rounding to nearest even. */
 void mha_store_number(char *to, mha_dtype dtype, double value);

@@ -51,7 +51,12 @@ typedef enum mha_update {
 
 /* Which operand holds attention weights in which -0.0 marks a hidden pair. Such a term is left
  * out, even if the other operand is NaN; all other terms give the same bits as without a guard. */
-typedef enum mha_guard { MHA_UNGUARDED, MHA_GUARD_A, MHA_GUARD_B } mha_guard;
+typedef enum mha_guard {
+    MHA_UNGUARDED,
+    MHA_GUARD_A,
+    MHA_GUARD_B,
+    MHA_GUARD_ZEROS_OF_A, /* of either sign: the gradients of hidden keys and values */
+} mha_guard;
 
 /* The broadcast operand of a product, which can be read where it lies. */
 typedef struct mha_operand {

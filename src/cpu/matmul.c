@@ -41,6 +41,7 @@ typedef struct task {
     const mha_matrix *x, *w;
     mha_range depth;
     bool is_first, is_last;
+    bool careful, finite;
 } task;
 
 /* Each panel of tokens becomes [cell][lane], one after the other. */
@@ -120,6 +121,7 @@ static void multiply_panels(const task *t, mha_range step, const mha_rows *weigh
             .lanes = mha_min(products->panel, lanes - lane),
             .depth = mha_cells(products, mha_range_length(t->depth)),
             .update = t->is_first ? MHA_SET : MHA_ADD,
+            .guard = t->careful ? MHA_GUARD_ZEROS_OF_A : MHA_UNGUARDED,
             .prefetch = shares});
     }
 }
@@ -141,14 +143,14 @@ static void multiply_few(const task *t, mha_range step, const mha_rows *weights)
     kernels->add_rows(&rows, dots, at->few_stride);
 }
 
-static void store_step(const task *t, mha_range step) {
+static void store_step(task *t, mha_range step) {
     const plan *at = t->at;
     const mha_kernels *kernels = at->kernels;
     const int64_t done = step.begin - t->features.begin;
     const char *bias = t->bias ? mha_reals_at(kernels, t->bias, done) : NULL;
     char *start[MOST_ADDRESSES];
     mha_rows rows = mha_matrix_block(start, t->y, t->tokens, step);
-    (t->y->transposed ? kernels->store_rows : kernels->store_panel)(
+    t->finite &= (t->y->transposed ? kernels->store_rows : kernels->store_panel)(
         &rows, mha_reals_at(kernels, t->memory + at->sums, done * at->stride), at->stride, bias);
     if (mha_range_is_empty(t->few))
         return;
@@ -157,7 +159,7 @@ static void store_step(const task *t, mha_range step) {
                         at->few_stride, bias);
 }
 
-static void multiply_depth(const task *t) {
+static void multiply_depth(task *t) {
     pack_tokens(t);
     for (mha_range step = {0, t->features.begin}; step.end < t->features.end;) {
         step = mha_range_from(step.end, t->at->feature_step, t->features.end);
@@ -169,6 +171,32 @@ static void multiply_depth(const task *t) {
             multiply_few(t, step, &weights);
         if (t->is_last)
             store_step(t, step);
+    }
+}
+
+static void sum_terms(task *t, int output) {
+    const plan *at = t->at;
+    const mha_matmul *job = at->job;
+    const mha_kernels *kernels = at->kernels;
+    t->is_first = t->finite = true;
+    memset(t->memory + at->few_sums, 0,
+           (size_t)(mha_range_length(t->few) * at->few_stride * kernels->real_size));
+    for (int term = 0; term < job->terms; term++) {
+        t->x = &job->x[term];
+        t->w = &at->w[term + output];
+        const int64_t depth = mha_width(t->x);
+        for (t->depth.end = 0; t->depth.end < depth; t->is_first = false) {
+            t->depth = mha_range_from(t->depth.end, at->depth_step, depth);
+            t->is_last = term == job->terms - 1 && t->depth.end == depth;
+            multiply_depth(t);
+        }
+    }
+    if (t->is_first) { /* an empty sum */
+        memset(t->memory + at->sums, 0,
+               (size_t)(at->task_features * at->stride * kernels->real_size));
+        for (int64_t feature = t->features.begin; feature < t->features.end;
+             feature += STEP_FEATURES)
+            store_step(t, mha_range_from(feature, STEP_FEATURES, t->features.end));
     }
 }
 
@@ -186,12 +214,9 @@ static void run_task(void *argument, int64_t index, int worker) {
               .tokens = mha_range_from(index / at->all_parts * at->task_tokens, at->task_tokens,
                                        at->panel_tokens),
               .features = mha_range_from(part * at->task_features, at->task_features,
-                                         mha_height(&at->w[output])),
-              .is_first = true};
+                                         mha_height(&at->w[output]))};
     if (t.tokens.end == at->panel_tokens)
         t.few = (mha_range){at->panel_tokens, at->tokens};
-    memset(t.memory + at->few_sums, 0,
-           (size_t)(mha_range_length(t.few) * at->few_stride * kernels->real_size));
     const mha_view *bias = &job->bias[output];
     if (bias->given) {
         const mha_rows row = mha_view_rows(bias, bias->data + t.features.begin * bias->column, 1,
@@ -200,21 +225,10 @@ static void run_task(void *argument, int64_t index, int worker) {
         t.bias = t.memory + at->bias;
     }
 
-    for (int term = 0; term < job->terms; term++) {
-        t.x = &job->x[term];
-        t.w = &at->w[term + output];
-        const int64_t depth = mha_width(t.x);
-        for (t.depth.end = 0; t.depth.end < depth; t.is_first = false) {
-            t.depth = mha_range_from(t.depth.end, at->depth_step, depth);
-            t.is_last = term == job->terms - 1 && t.depth.end == depth;
-            multiply_depth(&t);
-        }
-    }
-    if (t.is_first) { /* an empty sum */
-        memset(t.memory + at->sums, 0,
-               (size_t)(at->task_features * at->stride * kernels->real_size));
-        for (int64_t feature = t.features.begin; feature < t.features.end; feature += STEP_FEATURES)
-            store_step(&t, mha_range_from(feature, STEP_FEATURES, t.features.end));
+    sum_terms(&t, output);
+    if (!t.finite && job->ignores_unused_x) {
+        t.careful = true;
+        sum_terms(&t, output);
     }
 }
 

@@ -14,6 +14,7 @@ typedef struct mha_matmul {
     const mha_kernels *products;
     int threads;
     int terms, outputs;
+    bool ignores_unused_x; /* NaN in x counts as 0 where w is 0; x is transposed */
     mha_matrix x[MHA_MAX_PARTS], w[MHA_MAX_PARTS], y[MHA_MAX_PARTS];
     mha_view bias[MHA_MAX_PARTS];
 } mha_matmul;

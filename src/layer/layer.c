@@ -66,7 +66,8 @@ static mha_status start_call(call *c, const mha_layer *layer, const mha_layer_io
                                  .k = c->own[MHA_KEY],
                                  .reverse = !forward,
                                  .threads = threads,
-                                 .memory = memory + rotation, .worker_bytes = rotation_bytes};
+                                 .memory = memory + rotation,
+                                 .worker_bytes = rotation_bytes};
     return MHA_OK;
 }
 
@@ -97,6 +98,7 @@ static void clear_products(mha_matmul *products, const call *c) {
         products[which].products = c->products;
         products[which].threads = c->rotation.threads;
         products[which].terms = products[which].outputs = 0;
+        products[which].ignores_unused_x = false;
     }
 }
 
@@ -220,6 +222,8 @@ static mha_status plan_gradients(projection_gradients *plan, const call *c,
         const mha_view *dx = last ? &c->own[which] : &g->input[product];
         const mha_matrix dy = result_matrix(s, which, last ? &g->y : &c->own[which]);
         const mha_matrix x = input_matrix(s, which, last ? &s->inner[which] : &s->input[which]);
+        /* A token that is only ever a hidden key may hold NaN. */
+        plan->weights[product].ignores_unused_x = product == MHA_KEY || product == MHA_VALUE;
         plan->results[which] = dy;
         plan->needed[which] = dx->given || g->weight[which].given || g->bias[which].given;
         if (dx->given)

@@ -2,6 +2,7 @@
 #ifndef MHA_KERNELS_CONVERT_H
 #define MHA_KERNELS_CONVERT_H
 
+#include <float.h>
 #include <math.h>
 
 #include "cpu/kernels/vector.h"
@@ -81,17 +82,36 @@ MHA_INLINE row_ref row_at(const mha_rows *rows, int64_t row, int format) {
     return (row_ref){mha_row_start(rows, row), scaled ? (real)rows->scales[row] : 1};
 }
 
+/* A finite number stays finite: a mask of -DBL_MAX is a bias, and hides nothing. */
+MHA_INLINE real narrow(double value) {
+    const double most = REAL_BYTES == 4 ? FLT_MAX : DBL_MAX;
+    return (real)(isinf(value) || !(fabs(value) > most) ? value : copysign(most, value));
+}
+
+MHA_INLINE void gather_elements(real *values, const char *from, int64_t step, int64_t count,
+                                mha_dtype dtype) {
+    for (int64_t i = 0; i < count; i++) {
+        const double value = mha_load_number(from + i * step, dtype);
+        values[i] = dtype == MHA_F64 ? narrow(value) : (real)value;
+    }
+}
+
 static __attribute__((noinline)) vec load_scattered(const mha_rows *rows, row_ref row,
                                                     int64_t column) {
-    const char *from = row.start + column * rows->step;
+    const int64_t step = rows->step;
+    const char *from = row.start + column * step;
     const int64_t count = mha_min(rows->columns - column, LANES);
     real values[LANES] = {0};
-    if (rows->dtype == REAL_DTYPE)
-        for (int64_t i = 0; i < count; i++)
-            memcpy(&values[i], from + i * rows->step, sizeof(real));
+    if (rows->dtype == MHA_F32)
+        gather_elements(values, from, step, count, MHA_F32);
+    else if (rows->dtype == MHA_F64)
+        gather_elements(values, from, step, count, MHA_F64);
+    else if (rows->dtype == MHA_BF16)
+        gather_elements(values, from, step, count, MHA_BF16);
+    else if (rows->dtype == MHA_BOOL)
+        gather_elements(values, from, step, count, MHA_BOOL);
     else
-        for (int64_t i = 0; i < count; i++)
-            values[i] = (real)mha_load_number(from + i * rows->step, rows->dtype);
+        gather_elements(values, from, step, count, rows->dtype);
     return vec_load(values) * row.scale;
 }
 

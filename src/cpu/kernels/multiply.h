@@ -34,11 +34,14 @@ MHA_INLINE void multiply_step(vec sums[][PANEL_VECTORS], const char *a, int64_t 
     UNROLLED
     for (int i = 0; i < rows; i++) {
         const vec cell = vec_broadcast(a + i * a_row);
+        const vec marks =
+            guard == MHA_GUARD_ZEROS_OF_A ? (vec)((element_bits)cell | HIDDEN_BITS) : cell;
+        const bool guards_a = guard == MHA_GUARD_A || guard == MHA_GUARD_ZEROS_OF_A;
         UNROLLED
         for (int j = 0; j < vectors; j++)
-            sums[i][j] = multiply_add(
-                guard == MHA_GUARD_B ? unless_hidden(columns[j], cell) : cell,
-                guard == MHA_GUARD_A ? unless_hidden(cell, columns[j]) : columns[j], sums[i][j]);
+            sums[i][j] =
+                multiply_add(guard == MHA_GUARD_B ? unless_hidden(columns[j], cell) : cell,
+                             guards_a ? unless_hidden(marks, columns[j]) : columns[j], sums[i][j]);
     }
 }
 
