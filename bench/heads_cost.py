@@ -92,7 +92,10 @@ def time_scan(eager: bool, rounds: int) -> tuple[float, int, dict[str, Any]]:
     from multihead.heads import DEFAULT_MODEL, score_tokens
 
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModel.from_pretrained(DEFAULT_MODEL, attn_implementation="eager")
+    # A scan runs GPT-2's GELU as one operation, so eager gets that too.
+    model = transformers.AutoModel.from_pretrained(
+        DEFAULT_MODEL, attn_implementation="eager", activation_function="gelu_pytorch_tanh"
+    )
     ids = torch.from_numpy(text_like_ids(1, SCAN_TOKENS))
     with torch.no_grad():
         for parameter in model.parameters():

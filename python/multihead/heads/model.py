@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from itertools import count
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.activations import NewGELUActivation
 
 from .._files import first_line
 from .._types import STATISTICS, Probes
@@ -132,7 +134,7 @@ def _run(module: Any, ids: Tensor, stand_in: Observer) -> Any:
 
 @contextmanager
 def observed(model: Any) -> Iterator[ObservedModel]:
-    """Borrows the model, and gives it back with its attention and training mode as they were."""
+    """Borrows the model, and gives it back as it was."""
     check_supported(type(model), model.config)
     if model.device.type != "cpu":
         raise ValueError(f"the model is on {model.device}; move it with model.cpu()")
@@ -143,10 +145,18 @@ def observed(model: Any) -> Iterator[ObservedModel]:
         name: config._attn_implementation for name, config in configs.items() if config
     }
     training = [module for module in model.modules() if module.training]
+    # GPT-2 spells its GELU in eight passes over memory, which take a fifth of a scan.
+    gelus = [
+        m for m in model.modules() if type(m) is NewGELUActivation and "forward" not in vars(m)
+    ]
+    for gelu in gelus:
+        vars(gelu)["forward"] = partial(torch.nn.functional.gelu, approximate="tanh")
     try:
         model.set_attn_implementation(_IMPLEMENTATION)
         yield ObservedModel(model.eval())
     finally:
+        for gelu in gelus:
+            del gelu.forward
         model.set_attn_implementation(implementations)
         for module in training:
             module.training = True

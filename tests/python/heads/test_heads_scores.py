@@ -215,6 +215,7 @@ def test_the_model_is_given_back_as_it_was(tiny):
     with pytest.raises(ValueError, match=r"no head 0\.4"):
         scan(model, tokenizer, ablate="0.4")
     assert model.config._attn_implementation == "eager"
+    assert not any("forward" in vars(module) for module in model.modules())
     assert [block.training for block in model.transformer.h] == [False, True]
 
 
