@@ -5,9 +5,11 @@
 
 /* Sums run over this many cells in registers. The figure sets the bits; the next ones do not. */
 #define DEPTH_CELLS 256
-#define MOST_TOKENS 256   /* rows of x in a task: DEPTH_CELLS of each stay in L2 */
-#define MOST_FEATURES 512 /* rows of w in a task, which repay packing its x */
-#define STEP_FEATURES 48  /* rows of w that all the task's panels visit in turn */
+#define STEP_FEATURES 48         /* rows of w that all a task's panels visit in turn */
+#define PACKED_BYTES (384 << 10) /* of x at a time: it has to stay in L2 */
+#define LEAST_TOKENS 96          /* in a task, to repay reading w */
+#define MOST_TOKENS 256
+#define MOST_FEATURES 512
 #define TASKS_A_WORKER 4
 #define MOST_ADDRESSES (2 * DEPTH_CELLS) /* in a block that spans batch entries */
 
@@ -17,6 +19,8 @@ typedef struct plan {
     mha_matrix w[MHA_MAX_PARTS];
     int64_t panel_tokens; /* the tokens after these are too few for lanes: see few_rows.h */
     int64_t tokens, depth_step, feature_step;
+    int64_t packed_depth; /* whole steps */
+    bool packs_once;      /* all the depth, which then serves the worker's next tasks too */
 
     mha_team team;
     int64_t task_tokens, task_features;
@@ -25,8 +29,9 @@ typedef struct plan {
 
     char *workers;
     int64_t worker_bytes, packed_x, packed_w, bias; /* a worker's size, and offsets in it */
-    int64_t sums, stride;                           /* [feature][token] */
-    int64_t few_x, few_dots, few_sums;              /* [token][depth], and [token][feature] */
+    int64_t packed_token; /* the offset of an int64_t: the first token in packed_x, or -1 */
+    int64_t sums, stride; /* [feature][token] */
+    int64_t few_x, few_dots, few_sums; /* [token][depth], and [token][feature] */
     int64_t few_x_stride, few_stride;
 } plan;
 
@@ -39,28 +44,41 @@ typedef struct task {
 
     /* The part of the sum at hand. */
     const mha_matrix *x, *w;
-    mha_range depth;
+    mha_range packed, depth; /* the depth that is packed, and a step of it */
     bool is_first, is_last;
     bool careful, finite;
 } task;
 
-/* Each panel of tokens becomes [cell][lane], one after the other. */
+/* Packed tokens lie as [step of depth][panel][cell][lane]. */
+static char *packed_panel(const task *t, int64_t depth, int64_t token) {
+    const plan *at = t->at;
+    const int64_t step = (depth - t->packed.begin) / at->depth_step;
+    return mha_reals_at(at->products, t->memory + at->packed_x,
+                        (step * at->task_tokens + token - t->tokens.begin) * DEPTH_CELLS);
+}
+
 static void pack_tokens(const task *t) {
-    const mha_kernels *products = t->at->products;
+    const plan *at = t->at;
+    const mha_kernels *products = at->products;
     char *start[MOST_ADDRESSES];
+    int64_t *held = (int64_t *)(t->memory + at->packed_token);
+    if (at->packs_once && *held == t->tokens.begin)
+        return;
+    *held = t->tokens.begin;
     for (int64_t token = t->tokens.begin; token < t->tokens.end; token += products->panel) {
-        const mha_rows rows = mha_matrix_block(
-            start, t->x, mha_range_from(token, products->panel, t->tokens.end), t->depth);
-        char *cells = mha_reals_at(products, t->memory + t->at->packed_x,
-                                   (token - t->tokens.begin) * DEPTH_CELLS);
-        if (t->x->transposed)
-            products->pack_stacked(cells, products->panel, &rows);
-        else
-            products->pack_panel(cells, products->panel, &rows, 1);
+        for (int64_t depth = t->packed.begin; depth < t->packed.end; depth += at->depth_step) {
+            const mha_rows rows =
+                mha_matrix_block(start, t->x, mha_range_from(token, products->panel, t->tokens.end),
+                                 mha_range_from(depth, at->depth_step, t->packed.end));
+            if (t->x->transposed)
+                products->pack_stacked(packed_panel(t, depth, token), products->panel, &rows);
+            else
+                products->pack_panel(packed_panel(t, depth, token), products->panel, &rows, 1);
+        }
     }
     if (!mha_range_is_empty(t->few)) {
-        const mha_rows rows = mha_matrix_block(start, t->x, t->few, t->depth);
-        t->at->kernels->pack_rows(t->memory + t->at->few_x, t->at->few_x_stride, &rows);
+        const mha_rows rows = mha_matrix_block(start, t->x, t->few, t->packed);
+        at->kernels->pack_rows(t->memory + at->few_x, at->few_x_stride, &rows);
     }
 }
 
@@ -80,15 +98,29 @@ static mha_operand weight_operand(const task *t, const mha_rows *rows) {
 /* What to fetch during a step: the next weights, and the step's outputs or the next tokens. */
 static void look_ahead(mha_rows *ahead, char *start[][MOST_ADDRESSES], const task *t,
                        mha_range step) {
-    const mha_range deeper = mha_range_from(t->depth.end, t->at->depth_step, mha_width(t->w));
-    const bool wraps = step.end == t->features.end;
-    const mha_range features =
-        mha_range_from(wraps ? t->features.begin : step.end, STEP_FEATURES, t->features.end);
-    ahead[0] = mha_matrix_block(start[0], t->w, features, wraps ? deeper : t->depth);
+    const int64_t depth_step = t->at->depth_step;
+    mha_range features = step;
+    int64_t depth = t->depth.end;
+    const bool ends_packed = depth == t->packed.end && step.end == t->features.end;
+    if (depth == t->packed.end && (!ends_packed || t->at->packs_once)) {
+        features = mha_range_from(step.end, STEP_FEATURES, mha_height(t->w));
+        depth = t->packed.begin;
+    } else if (ends_packed) {
+        features = mha_range_from(t->features.begin, STEP_FEATURES, t->features.end);
+    }
+    const mha_range deeper = mha_range_from(depth, depth_step, mha_width(t->w));
+    ahead[0] = mha_matrix_block(start[0], t->w, features, deeper);
     if (t->is_last)
         ahead[1] = mha_matrix_block(start[1], t->y, t->tokens, step);
     else
-        ahead[1] = wraps ? mha_matrix_block(start[1], t->x, t->tokens, deeper) : (mha_rows){0};
+        ahead[1] =
+            ends_packed ? mha_matrix_block(start[1], t->x, t->tokens, deeper) : (mha_rows){0};
+}
+
+/* A step's sums. If it is finished before the next one starts, they can all use one place. */
+static char *sums_of(const task *t, mha_range step) {
+    const int64_t row = t->at->packs_once ? 0 : step.begin - t->features.begin;
+    return mha_reals_at(t->at->kernels, t->memory + t->at->sums, row * t->at->stride);
 }
 
 /* sums[feature][token] (+)= w[feature][depth] x[token][depth] */
@@ -98,8 +130,7 @@ static void multiply_panels(const task *t, mha_range step, const mha_rows *weigh
     const int64_t lanes = mha_whole_vectors(products, mha_range_length(t->tokens));
     const int64_t panels = mha_ceil_div(lanes, products->panel);
     const mha_operand a = weight_operand(t, weights);
-    char *sums =
-        mha_reals_at(products, t->memory + at->sums, (step.begin - t->features.begin) * at->stride);
+    char *sums = sums_of(t, step);
     char *start[MHA_PREFETCHES][MOST_ADDRESSES];
     mha_rows ahead[MHA_PREFETCHES];
     look_ahead(ahead, start, t, step);
@@ -111,18 +142,18 @@ static void multiply_panels(const task *t, mha_range step, const mha_rows *weigh
             shares[i] =
                 mha_some_rows(ahead[i], first, ahead[i].count * (panel + 1) / panels - first);
         }
-        products->multiply(&(mha_product){
-            .c = mha_reals_at(products, sums, lane),
-            .c_stride = at->stride,
-            .a = a,
-            .b = mha_reals_at(products, t->memory + at->packed_x, lane * DEPTH_CELLS),
-            .b_stride = products->panel,
-            .rows = mha_range_length(step),
-            .lanes = mha_min(products->panel, lanes - lane),
-            .depth = mha_cells(products, mha_range_length(t->depth)),
-            .update = t->is_first ? MHA_SET : MHA_ADD,
-            .guard = t->careful ? MHA_GUARD_ZEROS_OF_A : MHA_UNGUARDED,
-            .prefetch = shares});
+        products->multiply(
+            &(mha_product){.c = mha_reals_at(products, sums, lane),
+                           .c_stride = at->stride,
+                           .a = a,
+                           .b = packed_panel(t, t->depth.begin, t->tokens.begin + lane),
+                           .b_stride = products->panel,
+                           .rows = mha_range_length(step),
+                           .lanes = mha_min(products->panel, lanes - lane),
+                           .depth = mha_cells(products, mha_range_length(t->depth)),
+                           .update = t->is_first ? MHA_SET : MHA_ADD,
+                           .guard = t->careful ? MHA_GUARD_ZEROS_OF_A : MHA_UNGUARDED,
+                           .prefetch = shares});
     }
 }
 
@@ -131,7 +162,7 @@ static void multiply_few(const task *t, mha_range step, const mha_rows *weights)
     const mha_kernels *kernels = at->kernels;
     const int64_t tokens = mha_range_length(t->few);
     char *sums = mha_reals_at(kernels, t->memory + at->few_sums, step.begin - t->features.begin);
-    char *x = t->memory + at->few_x;
+    char *x = mha_reals_at(kernels, t->memory + at->few_x, t->depth.begin - t->packed.begin);
     if (t->w->transposed) {
         kernels->few_sums(sums, at->few_stride, x, at->few_x_stride, tokens, weights, false);
         return;
@@ -151,7 +182,7 @@ static void store_step(task *t, mha_range step) {
     char *start[MOST_ADDRESSES];
     mha_rows rows = mha_matrix_block(start, t->y, t->tokens, step);
     t->finite &= (t->y->transposed ? kernels->store_rows : kernels->store_panel)(
-        &rows, mha_reals_at(kernels, t->memory + at->sums, done * at->stride), at->stride, bias);
+        &rows, sums_of(t, step), at->stride, bias);
     if (mha_range_is_empty(t->few))
         return;
     rows = mha_matrix_block(start, t->y, t->few, step);
@@ -159,16 +190,21 @@ static void store_step(task *t, mha_range step) {
                         at->few_stride, bias);
 }
 
-static void multiply_depth(task *t) {
+static void multiply_packed(task *t, bool starts_sum, bool ends_sum) {
     pack_tokens(t);
     for (mha_range step = {0, t->features.begin}; step.end < t->features.end;) {
         step = mha_range_from(step.end, t->at->feature_step, t->features.end);
-        char *start[MOST_ADDRESSES];
-        const mha_rows weights = mha_matrix_block(start, t->w, step, t->depth);
-        if (!mha_range_is_empty(t->tokens))
-            multiply_panels(t, step, &weights);
-        if (!mha_range_is_empty(t->few))
-            multiply_few(t, step, &weights);
+        for (t->depth.end = t->packed.begin; t->depth.end < t->packed.end;) {
+            t->depth = mha_range_from(t->depth.end, t->at->depth_step, t->packed.end);
+            t->is_first = starts_sum && t->depth.begin == 0;
+            t->is_last = ends_sum && t->depth.end == mha_width(t->x);
+            char *start[MOST_ADDRESSES];
+            const mha_rows weights = mha_matrix_block(start, t->w, step, t->depth);
+            if (!mha_range_is_empty(t->tokens))
+                multiply_panels(t, step, &weights);
+            if (!mha_range_is_empty(t->few))
+                multiply_few(t, step, &weights);
+        }
         if (t->is_last)
             store_step(t, step);
     }
@@ -178,20 +214,19 @@ static void sum_terms(task *t, int output) {
     const plan *at = t->at;
     const mha_matmul *job = at->job;
     const mha_kernels *kernels = at->kernels;
-    t->is_first = t->finite = true;
+    t->finite = true;
     memset(t->memory + at->few_sums, 0,
            (size_t)(mha_range_length(t->few) * at->few_stride * kernels->real_size));
     for (int term = 0; term < job->terms; term++) {
         t->x = &job->x[term];
         t->w = &at->w[term + output];
         const int64_t depth = mha_width(t->x);
-        for (t->depth.end = 0; t->depth.end < depth; t->is_first = false) {
-            t->depth = mha_range_from(t->depth.end, at->depth_step, depth);
-            t->is_last = term == job->terms - 1 && t->depth.end == depth;
-            multiply_depth(t);
+        for (t->packed.end = 0; t->packed.end < depth;) {
+            t->packed = mha_range_from(t->packed.end, at->packed_depth, depth);
+            multiply_packed(t, term == 0, term == job->terms - 1);
         }
     }
-    if (t->is_first) { /* an empty sum */
+    if (mha_width(t->x) == 0) { /* an empty sum; one of several terms is never empty */
         memset(t->memory + at->sums, 0,
                (size_t)(at->task_features * at->stride * kernels->real_size));
         for (int64_t feature = t->features.begin; feature < t->features.end;
@@ -237,15 +272,33 @@ static int64_t even_size(int64_t total, int64_t blocks, int64_t unit) {
     return mha_max(mha_round_up(mha_ceil_div(total, mha_max(blocks, 1)), unit), unit);
 }
 
-/* Halves the longer side of the blocks until every worker has several. */
-static void divide(plan *at, int64_t features) {
+/* Few enough tokens to pack all their depth, if that leaves enough; otherwise many. */
+static int64_t most_tokens(const plan *at, int64_t depth) {
+    const int64_t bytes =
+        mha_ceil_div(depth, at->depth_step) * DEPTH_CELLS * at->products->real_size;
+    const int64_t fit =
+        PACKED_BYTES / mha_max(bytes, 1) / at->products->panel * at->products->panel;
+    return at->job->terms == 1 && fit >= LEAST_TOKENS ? mha_min(fit, MOST_TOKENS) : MOST_TOKENS;
+}
+
+/* Halves the blocks until every worker has several. */
+static void divide(plan *at, int64_t features, int64_t depth) {
     const int64_t panel = at->products->panel;
-    const int64_t wanted = at->team.workers > 1 ? (int64_t)at->team.workers * TASKS_A_WORKER : 0;
-    int64_t token_blocks = mha_ceil_div(at->panel_tokens, MOST_TOKENS);
+    const int64_t steps = mha_ceil_div(depth, at->depth_step);
+    int64_t token_blocks = mha_ceil_div(at->panel_tokens, most_tokens(at, depth));
     int64_t feature_blocks = mha_ceil_div(features, MOST_FEATURES);
     for (;;) {
         at->task_tokens = even_size(at->panel_tokens, token_blocks, panel);
-        at->task_features = even_size(features, feature_blocks, 16);
+        const int64_t fit =
+            PACKED_BYTES / (at->task_tokens * DEPTH_CELLS * at->products->real_size);
+        at->packed_depth = mha_clamp(steps, 1, mha_max(fit, 1)) * at->depth_step;
+        at->packs_once = at->packed_depth >= depth && at->job->terms == 1;
+        /* Small tasks end together, but each repeats the packing unless it can stay. */
+        const int64_t wanted =
+            (at->team.workers > 1 ? at->team.workers : 0) *
+            (int64_t)(at->packs_once && at->panel_tokens ? 3 * TASKS_A_WORKER : TASKS_A_WORKER);
+        at->task_features =
+            even_size(features, feature_blocks, at->panel_tokens ? STEP_FEATURES : 16);
         at->all_parts = 0;
         for (int i = 0; i < at->job->outputs; i++) {
             at->parts[i] = mha_ceil_div(mha_height(&at->w[i]), at->task_features);
@@ -260,7 +313,8 @@ static void divide(plan *at, int64_t features) {
             at->tasks >= wanted || (at->team.brief && at->tasks % at->team.workers == 0);
         if (at->tasks == 0 || enough || !(more_features || more_tokens))
             return;
-        if (more_features && (at->task_features > at->task_tokens || !more_tokens))
+        if (more_features && (at->task_features > at->task_tokens || !more_tokens ||
+                              (at->packs_once && token_blocks >= at->team.workers)))
             feature_blocks *= 2;
         else
             token_blocks *= 2;
@@ -284,10 +338,12 @@ static mha_status allocate(plan *at) {
     const int64_t few = at->tokens - at->panel_tokens;
     int64_t *bytes = &at->worker_bytes;
     at->stride = mha_padded_stride(kernels, at->task_tokens);
-    at->few_x_stride = mha_padded_stride(kernels, at->depth_step);
+    at->few_x_stride = mha_padded_stride(kernels, at->packed_depth);
     at->few_stride = mha_padded_stride(kernels, at->task_features);
     at->sums = mha_reserve(bytes, at->task_features, at->stride * size);
-    at->packed_x = mha_reserve(bytes, at->task_tokens, DEPTH_CELLS * size);
+    at->packed_token = mha_reserve(bytes, 1, sizeof(int64_t));
+    at->packed_x =
+        mha_reserve(bytes, at->packed_depth / at->depth_step * at->task_tokens, DEPTH_CELLS * size);
     at->packed_w = mha_reserve(bytes, mha_padded_stride(kernels, DEPTH_CELLS),
                                mha_padded_stride(kernels, STEP_FEATURES) * size);
     at->bias = mha_reserve(bytes, at->task_features, size);
@@ -315,10 +371,11 @@ static mha_status make_plan(plan *at, const mha_matmul *job) {
     }
     /* With no panels, as in a decoding step, whole rows of the weights stream by. */
     at->panel_tokens = at->tokens - few_tokens(at);
-    at->depth_step = at->panel_tokens ? (at->products->paired ? 2 : 1) * DEPTH_CELLS : depth;
+    at->depth_step =
+        at->panel_tokens ? (at->products->paired ? 2 : 1) * DEPTH_CELLS : mha_max(depth, 1);
     at->feature_step = at->panel_tokens ? STEP_FEATURES : MOST_FEATURES;
     at->team = mha_team_for(job->threads, weights * (double)mha_max(at->tokens, 4));
-    divide(at, features);
+    divide(at, features, depth);
     at->team = mha_team_limit(at->team, at->tasks);
     return allocate(at);
 }
@@ -330,6 +387,9 @@ mha_status mha_matmul_reserve(const mha_matmul *job) {
 
 void mha_matmul_run(const mha_matmul *job) {
     plan at;
-    if (job->terms && job->outputs && make_plan(&at, job) == MHA_OK)
-        mha_parallel(at.team, at.tasks, run_task, &at);
+    if (!job->terms || !job->outputs || make_plan(&at, job) != MHA_OK)
+        return;
+    for (int worker = 0; worker < at.team.workers; worker++)
+        *(int64_t *)(at.workers + worker * at.worker_bytes + at.packed_token) = -1;
+    mha_parallel(at.team, at.tasks, run_task, &at);
 }
