@@ -44,7 +44,6 @@ MHA_INLINE mha_rows mha_some_rows(mha_rows rows, int64_t first, int64_t count) {
 
 typedef enum mha_update {
     MHA_SET,     /* c = a b */
-    MHA_SCALE,   /* c = a b * scale */
     MHA_ADD,     /* c = a b + c */
     MHA_RESCALE, /* c = a b + c * rescale[lane] */
 } mha_update;
@@ -67,6 +66,10 @@ typedef struct mha_operand {
 /* A product can fetch this many sets of rows into the CPU's cache while it runs. */
 #define MHA_PREFETCHES 2
 
+/* A product sums this many cells in registers before it adds them to c, which keeps the rounding
+ * error of a long sum small. */
+#define MHA_RUN_CELLS 256
+
 /* c[rows][lanes] from a[rows][depth] and b[depth][lanes]; `lanes` is whole vectors. */
 typedef struct mha_product {
     void *c;
@@ -76,7 +79,7 @@ typedef struct mha_product {
     int64_t rows, lanes, depth;
     mha_update update;
     mha_guard guard;
-    double scale;
+    const double *scale; /* of a b, or NULL; for paired cells only */
     const void *rescale;
     const mha_rows *prefetch; /* MHA_PREFETCHES of them, or NULL */
 } mha_product;

@@ -3,11 +3,11 @@
 #include "base/memory.h"
 #include "cpu/threads.h"
 
-/* Sums run over this many cells in registers. The figure sets the bits; the next ones do not. */
-#define DEPTH_CELLS 256
-#define STEP_FEATURES 48         /* rows of w that all a task's panels visit in turn */
-#define PACKED_BYTES (384 << 10) /* of x at a time: it has to stay in L2 */
-#define LEAST_TOKENS 96          /* in a task, to repay reading w */
+#define DEPTH_CELLS MHA_RUN_CELLS /* depth is only ever cut at multiples of this */
+#define STEP_FEATURES 48          /* rows of w that all a task's panels visit in turn */
+#define PACKED_BYTES (384 << 10)  /* of x at a time: it has to stay in L2 */
+#define LEAST_TOKENS 96           /* in a task, to repay reading w */
+#define STREAM_TOKENS 64          /* up to here, reading w sets the pace */
 #define MOST_TOKENS 256
 #define MOST_FEATURES 512
 #define TASKS_A_WORKER 4
@@ -18,7 +18,8 @@ typedef struct plan {
     const mha_kernels *products, *kernels;
     mha_matrix w[MHA_MAX_PARTS];
     int64_t panel_tokens; /* the tokens after these are too few for lanes: see few_rows.h */
-    int64_t tokens, depth_step, feature_step;
+    int64_t tokens, run, depth_step, feature_step; /* `run` is DEPTH_CELLS in elements */
+    bool streams;         /* whole rows of w pass by, which the CPU fetches best by itself */
     int64_t packed_depth; /* whole steps */
     bool packs_once;      /* all the depth, which then serves the worker's next tasks too */
 
@@ -49,12 +50,12 @@ typedef struct task {
     bool careful, finite;
 } task;
 
-/* Packed tokens lie as [step of depth][panel][cell][lane]. */
+/* Packed tokens lie as [panel][cell][lane]. */
 static char *packed_panel(const task *t, int64_t depth, int64_t token) {
-    const plan *at = t->at;
-    const int64_t step = (depth - t->packed.begin) / at->depth_step;
-    return mha_reals_at(at->products, t->memory + at->packed_x,
-                        (step * at->task_tokens + token - t->tokens.begin) * DEPTH_CELLS);
+    const mha_kernels *products = t->at->products;
+    return mha_reals_at(products, t->memory + t->at->packed_x,
+                        (token - t->tokens.begin) * mha_cells(products, t->at->packed_depth) +
+                            mha_cells(products, depth - t->packed.begin) * products->panel);
 }
 
 static void pack_tokens(const task *t) {
@@ -66,10 +67,10 @@ static void pack_tokens(const task *t) {
         return;
     *held = t->tokens.begin;
     for (int64_t token = t->tokens.begin; token < t->tokens.end; token += products->panel) {
-        for (int64_t depth = t->packed.begin; depth < t->packed.end; depth += at->depth_step) {
+        for (int64_t depth = t->packed.begin; depth < t->packed.end; depth += at->run) {
             const mha_rows rows =
                 mha_matrix_block(start, t->x, mha_range_from(token, products->panel, t->tokens.end),
-                                 mha_range_from(depth, at->depth_step, t->packed.end));
+                                 mha_range_from(depth, at->run, t->packed.end));
             if (t->x->transposed)
                 products->pack_stacked(packed_panel(t, depth, token), products->panel, &rows);
             else
@@ -98,7 +99,7 @@ static mha_operand weight_operand(const task *t, const mha_rows *rows) {
 /* What to fetch during a step: the next weights, and the step's outputs or the next tokens. */
 static void look_ahead(mha_rows *ahead, char *start[][MOST_ADDRESSES], const task *t,
                        mha_range step) {
-    const int64_t depth_step = t->at->depth_step;
+
     mha_range features = step;
     int64_t depth = t->depth.end;
     const bool ends_packed = depth == t->packed.end && step.end == t->features.end;
@@ -108,8 +109,8 @@ static void look_ahead(mha_rows *ahead, char *start[][MOST_ADDRESSES], const tas
     } else if (ends_packed) {
         features = mha_range_from(t->features.begin, STEP_FEATURES, t->features.end);
     }
-    const mha_range deeper = mha_range_from(depth, depth_step, mha_width(t->w));
-    ahead[0] = mha_matrix_block(start[0], t->w, features, deeper);
+    const mha_range deeper = mha_range_from(depth, t->at->run, mha_width(t->w));
+    ahead[0] = t->at->streams ? (mha_rows){0} : mha_matrix_block(start[0], t->w, features, deeper);
     if (t->is_last)
         ahead[1] = mha_matrix_block(start[1], t->y, t->tokens, step);
     else
@@ -274,8 +275,7 @@ static int64_t even_size(int64_t total, int64_t blocks, int64_t unit) {
 
 /* Few enough tokens to pack all their depth, if that leaves enough; otherwise many. */
 static int64_t most_tokens(const plan *at, int64_t depth) {
-    const int64_t bytes =
-        mha_ceil_div(depth, at->depth_step) * DEPTH_CELLS * at->products->real_size;
+    const int64_t bytes = mha_ceil_div(depth, at->run) * DEPTH_CELLS * at->products->real_size;
     const int64_t fit =
         PACKED_BYTES / mha_max(bytes, 1) / at->products->panel * at->products->panel;
     return at->job->terms == 1 && fit >= LEAST_TOKENS ? mha_min(fit, MOST_TOKENS) : MOST_TOKENS;
@@ -284,14 +284,15 @@ static int64_t most_tokens(const plan *at, int64_t depth) {
 /* Halves the blocks until every worker has several. */
 static void divide(plan *at, int64_t features, int64_t depth) {
     const int64_t panel = at->products->panel;
-    const int64_t steps = mha_ceil_div(depth, at->depth_step);
+    const int64_t steps = mha_ceil_div(depth, at->run);
     int64_t token_blocks = mha_ceil_div(at->panel_tokens, most_tokens(at, depth));
     int64_t feature_blocks = mha_ceil_div(features, MOST_FEATURES);
     for (;;) {
         at->task_tokens = even_size(at->panel_tokens, token_blocks, panel);
         const int64_t fit =
             PACKED_BYTES / (at->task_tokens * DEPTH_CELLS * at->products->real_size);
-        at->packed_depth = mha_clamp(steps, 1, mha_max(fit, 1)) * at->depth_step;
+        at->packed_depth =
+            mha_clamp(steps, 1, at->panel_tokens ? mha_max(fit, 1) : MHA_MAX_EXTENT) * at->run;
         at->packs_once = at->packed_depth >= depth && at->job->terms == 1;
         /* Small tasks end together, but each repeats the packing unless it can stay. */
         const int64_t wanted =
@@ -332,6 +333,17 @@ static int64_t few_tokens(const plan *at) {
     return rest <= vector / (at->products->paired ? 4 : 2) ? rest : 0;
 }
 
+static void choose_steps(plan *at) {
+    at->streams = at->panel_tokens <= STREAM_TOKENS;
+    for (int i = 0; at->panel_tokens && i < at->job->terms * at->job->outputs; i++) {
+        const mha_matrix *w = &at->w[i];
+        const mha_rows rows = mha_view_rows(&w->view, NULL, w->length, w->columns);
+        at->streams &= !w->transposed && !w->batch && mha_rows_are_cells(at->products, &rows);
+    }
+    at->depth_step = at->streams ? at->packed_depth : at->run;
+    at->feature_step = at->panel_tokens ? STEP_FEATURES : MOST_FEATURES;
+}
+
 static mha_status allocate(plan *at) {
     const mha_kernels *kernels = at->kernels;
     const int64_t size = kernels->real_size;
@@ -342,8 +354,8 @@ static mha_status allocate(plan *at) {
     at->few_stride = mha_padded_stride(kernels, at->task_features);
     at->sums = mha_reserve(bytes, at->task_features, at->stride * size);
     at->packed_token = mha_reserve(bytes, 1, sizeof(int64_t));
-    at->packed_x =
-        mha_reserve(bytes, at->packed_depth / at->depth_step * at->task_tokens, DEPTH_CELLS * size);
+    at->packed_x = mha_reserve(bytes, at->panel_tokens ? at->task_tokens : 0,
+                               mha_cells(at->products, at->packed_depth) * size);
     at->packed_w = mha_reserve(bytes, mha_padded_stride(kernels, DEPTH_CELLS),
                                mha_padded_stride(kernels, STEP_FEATURES) * size);
     at->bias = mha_reserve(bytes, at->task_features, size);
@@ -369,13 +381,11 @@ static mha_status make_plan(plan *at, const mha_matmul *job) {
         features = mha_max(features, mha_height(&at->w[i]));
         depth = mha_max(depth, mha_width(&at->w[i]));
     }
-    /* With no panels, as in a decoding step, whole rows of the weights stream by. */
     at->panel_tokens = at->tokens - few_tokens(at);
-    at->depth_step =
-        at->panel_tokens ? (at->products->paired ? 2 : 1) * DEPTH_CELLS : mha_max(depth, 1);
-    at->feature_step = at->panel_tokens ? STEP_FEATURES : MOST_FEATURES;
+    at->run = (at->products->paired ? 2 : 1) * DEPTH_CELLS;
     at->team = mha_team_for(job->threads, weights * (double)mha_max(at->tokens, 4));
     divide(at, features, depth);
+    choose_steps(at);
     at->team = mha_team_limit(at->team, at->tasks);
     return allocate(at);
 }

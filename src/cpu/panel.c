@@ -253,8 +253,7 @@ void mha_score_panel(const mha_tile *tile, const mha_head *head, mha_operand key
                                       .rows = mha_range_length(tile->keys),
                                       .lanes = tile->panel->lanes,
                                       .depth = mha_cells(products, p->dim),
-                                      .update = products->paired ? MHA_SCALE : MHA_SET,
-                                      .scale = p->scale,
+                                      .scale = &p->scale,
                                       .prefetch = prefetch});
 }
 

@@ -1,6 +1,7 @@
 /* The one matrix product behind attention, its gradients and the projections. It keeps a block of
- * c in registers, loads b as vectors and broadcasts a, so a needs no packing. Each element is one
- * sum in order of depth, from zero: its bits do not depend on the block that it falls in. */
+ * c in registers, loads b as vectors and broadcasts a, so a needs no packing. Each element is
+ * summed in order of depth, in runs from zero: its bits do not depend on the block that it falls
+ * in. */
 #ifndef MHA_KERNELS_MULTIPLY_H
 #define MHA_KERNELS_MULTIPLY_H
 
@@ -53,16 +54,16 @@ MHA_INLINE void update_block(const mha_product *p, vec sums[][PANEL_VECTORS], in
     UNROLLED
     for (int64_t j = 0; j < vectors; j++)
         factors[j] = update == MHA_RESCALE ? vec_load((const real *)p->rescale + lane + j * LANES)
-                                           : vec_splat((real)p->scale);
+                                           : vec_zero();
     UNROLLED
     for (int i = 0; i < rows; i++, c += stride) {
         UNROLLED
         for (int64_t j = 0; j < vectors; j++) {
             real *to = c + j * LANES;
-            vec_store(to, update == MHA_SET     ? sums[i][j]
-                          : update == MHA_SCALE ? sums[i][j] * factors[j]
-                          : update == MHA_ADD   ? sums[i][j] + vec_load(to)
-                                                : vec_fma(vec_load(to), factors[j], sums[i][j]));
+            vec_store(to, update == MHA_SET ? sums[i][j]
+
+                          : update == MHA_ADD ? sums[i][j] + vec_load(to)
+                                              : vec_fma(vec_load(to), factors[j], sums[i][j]));
         }
     }
 }
@@ -75,8 +76,8 @@ typedef struct line_queue {
     const char *lines[MOST_LINES];
 } line_queue;
 
-MHA_INLINE void multiply_block(const mha_product *p, int64_t row, int64_t lane, int rows,
-                               int vectors, mha_guard guard, line_queue *queue) {
+MHA_INLINE void multiply_run(const mha_product *p, int64_t row, int64_t lane, int64_t done,
+                             int rows, int vectors, mha_guard guard, line_queue *queue) {
     vec sums[NARROW_ROWS][PANEL_VECTORS];
     UNROLLED
     for (int i = 0; i < rows; i++) {
@@ -87,9 +88,9 @@ MHA_INLINE void multiply_block(const mha_product *p, int64_t row, int64_t lane, 
     const int64_t a_row = p->a.row;
     const int64_t a_step = p->a.step;
     const int64_t b_stride = p->b_stride;
-    const char *a = p->a.cells + row * a_row;
-    const real *b = (const real *)p->b + lane;
-    int64_t left = p->depth;
+    const char *a = p->a.cells + row * a_row + done * a_step;
+    const real *b = (const real *)p->b + lane + done * b_stride;
+    int64_t left = mha_min(p->depth - done, MHA_RUN_CELLS);
     if (queue && queue->count) {
         const char *const *line = queue->lines;
         const char *const *end = line + queue->count;
@@ -111,14 +112,26 @@ MHA_INLINE void multiply_block(const mha_product *p, int64_t row, int64_t lane, 
     for (; left > 0; left--, a += a_step, b += b_stride)
         multiply_step(sums, a, a_row, b, rows, vectors, guard);
 
-    if (p->update == MHA_SET)
-        update_block(p, sums, row, lane, rows, vectors, MHA_SET);
-    else if (p->update == MHA_RESCALE)
-        update_block(p, sums, row, lane, rows, vectors, MHA_RESCALE);
-    else if (p->update == MHA_ADD)
+    if (PAIRED && p->scale) {
+        UNROLLED
+        for (int i = 0; i < rows * vectors; i++)
+            sums[i / vectors][i % vectors] *= (real)*p->scale;
+    }
+    if (done > 0 || p->update == MHA_ADD)
         update_block(p, sums, row, lane, rows, vectors, MHA_ADD);
+    else if (p->update == MHA_SET)
+        update_block(p, sums, row, lane, rows, vectors, MHA_SET);
     else
-        update_block(p, sums, row, lane, rows, vectors, MHA_SCALE);
+        update_block(p, sums, row, lane, rows, vectors, MHA_RESCALE);
+}
+
+MHA_INLINE void multiply_block(const mha_product *p, int64_t row, int64_t lane, int rows,
+                               int vectors, mha_guard guard, line_queue *queue) {
+    int64_t done = 0;
+    do {
+        multiply_run(p, row, lane, done, rows, vectors, guard, queue);
+        done += MHA_RUN_CELLS;
+    } while (done < p->depth);
 }
 
 /* Queues up to `count` runs from `first` on, and returns where it stopped. */
