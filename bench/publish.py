@@ -44,14 +44,13 @@ def publish_results(path: Path) -> None:
 
 def publish_scaling(driver: Path) -> None:
     def figures(case: str, threads: int, report: str) -> list[str]:
-        """Each call has its own process, as the resident size is a high-water mark."""
         command = [str(driver), case, "f32", str(threads), report]
         line = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
         print(line, end="")
         return re.findall(r"[\d.]+%?", line.partition("threads")[2])
 
-    rows = [[name, *figures(shape, 0, "memory")] for name, shape in LONG_CALLS.items()]
-    replace_section("memory", table(["one head of 64, f32", "MB allocated", "MB resident"], rows))
+    rows = [[name, *figures(shape, 2, "memory")] for name, shape in LONG_CALLS.items()]
+    replace_section("memory", table(["one head of 64, f32, 2 threads", "MB allocated"], rows))
     rows = [[case.name, *figures(case.name, SIMULATED_THREADS, "balance")] for case in workloads()]
     header = ["case", "loops", "tasks", "threads used", "speed-up", "balance"]
     replace_section("balance", table(header, rows))

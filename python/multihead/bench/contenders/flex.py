@@ -1,5 +1,8 @@
 """PyTorch's compiled FlexAttention, for masks that hide whole blocks."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -10,19 +13,29 @@ from . import Call, Paths
 from .pytorch import around_core, as_tensors
 
 VERSION = torch.__version__
+BLOCK_SIZES = (64, 128)
 
 
-def _call(case: Case, inputs: Tensors) -> Call:
+def _mask_rule(case: Case) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
+    """Whether (sequence, head, query, key) is visible, in arithmetic where that can say it."""
+    past = case.kv_len - case.q_len
+    match case.mask_kind:
+        case "lengths" | "padding":
+            lengths = torch.from_numpy(case.lengths)
+            return lambda b, h, i, j: j < lengths[b]
+        case "local" | "window":
+            size = case.mask_size
+            return lambda b, h, i, j: (j <= i + past) & (j > i + past - size)
+        case "documents":
+            first = torch.from_numpy(case.visible_keys(case.positions)[0][0])
+            return lambda b, h, i, j: (j <= i + past) & (j >= first[i])
+    return lambda b, h, i, j: j <= i + past
+
+
+def _call(case: Case, inputs: Tensors, block_size: int) -> Call:
     tensors = as_tensors(case, inputs)
-    first, end = (
-        torch.from_numpy(keys).expand(case.batch, case.q_len).contiguous()
-        for keys in case.visible_keys(case.positions)
-    )
-
-    def is_visible(sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key >= first[sequence, query]) & (key < end[sequence, query])
-
-    blocks = create_block_mask(is_visible, case.batch, None, case.q_len, case.kv_len, device="cpu")
+    sizes = case.batch, None, case.q_len, case.kv_len
+    blocks = create_block_mask(_mask_rule(case), *sizes, device="cpu", BLOCK_SIZE=block_size)
     grouped = case.heads != case.kv_heads
     torch.compiler.reset()  # or enough shapes would reach the limit on recompilations
     compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
@@ -40,4 +53,4 @@ def paths(case: Case, inputs: Tensors) -> Paths:
     hides_blocks = case.mask not in ("none", "causal", "random", "bias") and case.q_len > 1
     if case.op != "forward" or case.option != "plain" or not hides_blocks:
         return {}
-    return {"compiled": lambda: _call(case, inputs)}
+    return {f"blocks of {size}": partial(_call, case, inputs, size) for size in BLOCK_SIZES}
