@@ -172,10 +172,10 @@ mha_status mha_view_bind(mha_view *view, const mha_tensor *tensor, const char *n
                 describe_list(tensor->strides, tensor->rank).characters);
 
     /* An empty tensor is never read or written, but addresses inside it are still formed. */
-    static _Alignas(16) char nothing;
+    static _Alignas(16) char nothing[16];
     if (empty)
         *view = (mha_view){0};
-    view->data = empty ? &nothing : tensor->data;
+    view->data = empty ? nothing : tensor->data;
     view->dtype = tensor->dtype;
     view->given = true;
     return MHA_OK;

@@ -117,7 +117,7 @@ mha_status mha_index_mask(mha_mask_index *index, const mha_problem *problem,
                           const mha_kernels *kernels) {
     const mha_view *mask = &problem->mask;
     *index = (mha_mask_index){0};
-    if (!mask->given || problem->batch.count == 0)
+    if (!mask->given || problem->batch.count == 0 || problem->heads == 0 || problem->queries == 0)
         return MHA_OK;
     bool by_sequence = false;
     for (int axis = 0; axis < problem->batch.rank; axis++)
