@@ -127,7 +127,9 @@ class Report:
                 found += f"  and {count - _MOST_HEADS_LISTED} more"
             if not count:
                 found = (
-                    f"none; the highest is {listed[0]}" if listed else "no token to measure it on"
+                    f"none here; the highest is {listed[0]}"
+                    if listed
+                    else "no token to measure it on"
                 )
             baselines = (
                 f" (best fixed offset: {relation.baseline:.2f})"

@@ -199,6 +199,9 @@ byId("model").textContent = report.model;
 byId("summary").textContent =
   `${report.causal ? "A causal model" : "An encoder"} with ${heads.length.toLocaleString("en")} heads ` +
   `in ${layers.length} layers.`;
+if (report.sources.induction === report.sources.sink) {
+  byId("summary").append(` Kinds are as they show on ${report.sources.sink}; other texts bring out others.`);
+}
 for (const source of new Set(scores.map((score) => report.sources[score]))) {
   const measured = scores.filter((score) => report.sources[score] === source).map(spoken);
   byId("sources").append(element("dt", {}, measured.join(", ")), element("dd", {}, source));
