@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 #include <time.h>
 
-enum { MAX_CALLS = 1 << 20, ROUNDS = 5, CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
+enum { MAX_CALLS = 1U << 20U, ROUNDS = 5, CACHE_LINE = 64, HUGE_PAGE = 2U << 20U };
 
 static const char USAGE[] =
     "mha_bench CASES [DTYPE [THREADS [SECONDS | memory | balance]]]\n"

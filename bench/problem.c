@@ -35,7 +35,7 @@ struct problem {
 /* Uniform, with mean 0 and variance 1. */
 static float next_random(struct problem *p) {
     p->random_state = p->random_state * 6364136223846793005U + 1442695040888963407U;
-    return ((float)(p->random_state >> 40) * 0x1p-23F - 1) * 1.7320508F;
+    return ((float)(p->random_state >> 40U) * 0x1p-23F - 1) * 1.7320508F;
 }
 
 /* Truncates, which serves for random data. */
@@ -47,9 +47,9 @@ static void store(const mha_tensor *tensor, size_t index, float value) {
     } else if (tensor->dtype == MHA_F64) {
         ((double *)tensor->data)[index] = value;
     } else if (tensor->dtype == MHA_BF16) {
-        ((uint16_t *)tensor->data)[index] = (uint16_t)(bits >> 16);
+        ((uint16_t *)tensor->data)[index] = (uint16_t)(bits >> 16U);
     } else {
-        uint32_t half = ((bits >> 16) & 0x8000) | (((bits & 0x7fffffff) - 0x38000000) >> 13);
+        uint32_t half = ((bits >> 16U) & 0x8000U) | (((bits & 0x7fffffffU) - 0x38000000U) >> 13U);
         ((uint16_t *)tensor->data)[index] = fabsf(value) < 0x1p-14F ? 0 : (uint16_t)half;
     }
 }

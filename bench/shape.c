@@ -25,13 +25,12 @@ static int choose(const char *word, const char *const *names) {
 
 /* Cuts the next comma-separated field off `*rest`. Without a default it must be there. */
 static char *next_field(char **rest, char *default_value) {
-    char *field = *rest;
-    if (!*field && !default_value)
+    char *field = strsep(rest, ",\r\n");
+    if (field && *field)
+        return field;
+    if (!default_value)
         fail("too few fields", "op,batch,heads,kv_heads,q_len,kv_len,head_dim,mask");
-    size_t length = strcspn(field, ",");
-    *rest += length + (field[length] != '\0');
-    field[length] = '\0';
-    return length ? field : default_value ? default_value : field;
+    return default_value;
 }
 
 static int64_t extent(const char *field) {
@@ -48,7 +47,6 @@ static char *find_workload(const char *name, char *line) {
     if (!file)
         fail("cannot read", WORKLOADS_CSV);
     while (fgets(line, MAX_LINE, file)) {
-        line[strcspn(line, "\r\n")] = '\0';
         char *rest = line;
         if (strcmp(next_field(&rest, ""), name) == 0) {
             fclose(file);
