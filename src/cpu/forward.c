@@ -4,7 +4,7 @@
 #include "base/status.h"
 
 #define MOST_TASK_ROWS 256
-#define TASKS_A_WORKER 6
+#define TASKS_A_WORKER 12
 
 typedef mha_forward plan;
 

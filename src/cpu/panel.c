@@ -15,8 +15,10 @@ mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem) {
     /* Along the edge of a mask, a panel wastes half its width in keys for each row. */
     const bool edges_matter = pass->hides_pairs && problem->keys <= 4096;
     pass->panel_rows = edges_matter ? mha_min(pass->kernels->panel, 32) : pass->kernels->panel;
-    /* A tile's scores should leave room in L1 for the panel's queries and outputs. */
-    pass->tile_keys = pass->kernels->panel * pass->kernels->real_size > 64 ? 96 : 128;
+    /* A tile's scores should leave room in L1 for the panel's queries and outputs, and its keys and
+     * values should be few enough to fetch ahead. */
+    const bool wide = pass->kernels->panel * pass->kernels->real_size > 64;
+    pass->tile_keys = wide ? 96 : problem->dim + problem->value_dim > 128 ? 128 : 256;
     /* Data that fits in L2 is likely there, and small heads are best left to the CPU's prefetcher.
      */
     const double elements =
