@@ -91,6 +91,46 @@ RANDOM_TEST(any_layer_backward, 80) {
     }
 }
 
+/* Projections hand their last few tokens to other kernels. */
+RANDOM_TEST(any_small_number_of_tokens, 40) {
+    const int64_t tokens = random_between(1, PICK(20, 50, 110));
+    const layer_problem p =
+        layer_around(plain_problem(random_float_dtype(), 1, 2, 1, tokens, tokens, 12));
+    verify_layer(&p);
+}
+
+static mha_layer_gradients train(const layer_problem *p, mha_layer_gradients given) {
+    const layer_call call = run_layer(p, true);
+    const mha_layer_gradients g = layer_gradients_like(given, blank_like);
+    CHECK_OK(mha_layer_backward(&p->layer, &call.io, &call.options, &g));
+    return g;
+}
+
+RANDOM_TEST(garbage_in_hidden_tokens_reaches_no_gradient, 8) {
+    enum { KEYS = 75, SEEN = 41 };
+    layer_problem p = layer_around(plain_problem(random_float_dtype(), 2, 2, 1, 20, KEYS, 16));
+    const ref_index shape = SHAPE(2, KEYS, ref_extent(p.io.x, -1));
+    p.io.key_input = noise(strided(p.core.dtype, shape), 1);
+    p.io.value_input = noise(strided(p.core.dtype, shape), 1);
+    if (one_in(2)) {
+        p.core.options.kv_lens = LIST(MHA_I32, KEYS, SEEN);
+    } else {
+        p.core.options.mask = filled(dense(MHA_BOOL, SHAPE(2, 1, 1, KEYS)), true);
+        filled(slice(slice(p.core.options.mask, 0, 1, 1), -1, SEEN, KEYS - SEEN), false);
+    }
+    mha_tensor *keys = filled(slice(slice(p.io.key_input, 0, 1, 1), 1, SEEN, KEYS - SEEN), 0);
+    mha_tensor *values = filled(slice(slice(p.io.value_input, 0, 1, 1), 1, SEEN, KEYS - SEEN), 0);
+    mha_layer_gradients with_zeros = train(&p, blank_layer_gradients(&p));
+    filled(keys, NAN);
+    filled(values, INFINITY);
+    mha_layer_gradients with_garbage = train(&p, with_zeros);
+    for (int n = 0; n < LAYER_GRADIENTS; n++) {
+        const mha_tensor *expected = *layer_gradient(&with_zeros, n);
+        check_close(layer_gradient_names[n], *layer_gradient(&with_garbage, n), expected,
+                    tolerance_for(p.core.dtype, 0), fmax(largest(expected), 1));
+    }
+}
+
 TEST(a_changed_weight_counts_at_the_next_call) {
     const layer_problem p = layer_around(plain_problem(MHA_F32, 1, 4, 4, 70, 70, 16));
     const mha_projection all[] = {p.layer.query, p.layer.key, p.layer.value, p.layer.output};

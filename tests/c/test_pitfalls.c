@@ -73,6 +73,14 @@ TEST(a_finite_minus_infinity_gives_the_mean) {
     }
 }
 
+TEST(an_f64_minus_infinity_stays_finite_in_f32) {
+    REF_EACH (n, SHAPE(2, COUNT_OF(query_counts))) {
+        problem p = plain_problem(floats[n.at[0]], 1, 1, 1, query_counts[n.at[1]], 300, 16);
+        p.options.mask = filled(dense(MHA_F64, SHAPE(p.queries, p.keys)), -DBL_MAX);
+        check_mean_of_values(&p, run_forward(&p, 0).out);
+    }
+}
+
 TEST(very_negative_scores_give_the_mean) {
     REF_EACH (n, SHAPE(COUNT_OF(floats), COUNT_OF(query_counts))) {
         const problem p = plain_problem(floats[n.at[0]], 1, 1, 1, query_counts[n.at[1]], 100, 128);
@@ -166,10 +174,11 @@ TEST(a_window_counts_keys_besides_the_own) {
 }
 
 TEST(any_axis_may_be_empty) {
-    const problem empties[] = {
+    problem empties[] = {
         plain_problem(MHA_F32, 0, 2, 2, 3, 4, 8), plain_problem(MHA_F32, 1, 2, 2, 0, 4, 8),
         plain_problem(MHA_F32, 1, 2, 2, 3, 0, 8), plain_problem(MHA_F32, 1, 0, 0, 3, 4, 8)};
     for (int n = 0; n < COUNT_OF(empties); n++) {
+        empties[n].options.mask = noise(per_query(&empties[n], MHA_F64, empties[n].keys), 1);
         check_all_near("out", verify_forward(&empties[n], WITH_ALL).out, 0, 0);
         check_all_near("dk", verify_backward(&empties[n], WITH_ALL).k, 0, 0);
     }

@@ -46,8 +46,7 @@ static mha_statistics request_like(mha_statistics s, mha_tensor *(*make)(const m
 
 static forward measure(problem p, const mha_statistics *request) {
     p.options.statistics = request;
-    /* Paged keys have no length of their own for the tokens to match; the weights give one. */
-    return run_forward(&p, p.options.block_table ? WITH_WEIGHTS : 0);
+    return run_forward(&p, 0);
 }
 
 /* Rounding may swap keys of nearly equal weight, so this checks the weight of each key named. */

@@ -231,7 +231,9 @@ problem random_problem(int features) {
         rows = page(&p);
     const bool quantized = features & MAY_PAGE && one_in(8);
     p.q = random_operand(p.dtype, REF_AT(row_shape(&p), p.dim));
-    p.k = random_operand(quantized ? MHA_I8 : p.dtype, REF_AT(rows, p.dim));
+    const bool narrowed = o->block_table && ref_dtype_size(p.dtype) > 2 && one_in(3);
+    const mha_dtype stored = narrowed ? (mha_dtype)PICK(MHA_BF16, MHA_F16) : p.dtype;
+    p.k = random_operand(quantized ? MHA_I8 : stored, REF_AT(rows, p.dim));
     p.v = random_operand(p.k->dtype, REF_AT(rows, p.value_dim));
     if (quantized) {
         o->k_scales = uniform(strided(MHA_F32, rows), 0.005, 0.02);
