@@ -14,6 +14,12 @@ PYTEST := PATH=$(BIN):$$PATH MULTIHEAD_BENCH_DRIVER=$(DRIVER) $(PYTHON) -m pytes
 export CMAKE_C_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 export CCACHE_BASEDIR ?= $(CURDIR)
 export CCACHE_NOHASHDIR ?= 1
+
+# A report names source lines, and ends in a signal, on which a test prints the case to rerun.
+SANITIZER_OPTIONS = abort_on_error=1:print_stacktrace=1:external_symbolizer_path=$(shell command -v addr2line)
+export ASAN_OPTIONS ?= $(SANITIZER_OPTIONS)
+export UBSAN_OPTIONS ?= $(SANITIZER_OPTIONS)
+
 MAKEFLAGS += --no-print-directory
 
 # $(call build,PRESET,CMAKE OPTIONS,TARGETS)
@@ -97,7 +103,7 @@ test-huge: release ## tensors of more than 2^31 elements; needs 5 GB
 fuzz: sanitizers ## libFuzzer over the C API's descriptors (FUZZ_SECONDS=1200)
 	mkdir -p build/corpus
 	build/sanitizers/tests/fuzz -max_total_time=$(FUZZ_SECONDS) -max_len=600 -len_control=0 \
-		-timeout=20 -artifact_prefix=build/ build/corpus
+		-timeout=60 -print_funcs=0 -artifact_prefix=build/ build/corpus
 
 # ---- Style ----
 

@@ -23,6 +23,7 @@ target_link_libraries(mha_fuzz_target PUBLIC multihead mha_reference)
 if(MHA_FUZZ)
   add_executable(fuzz)
   target_link_libraries(fuzz PRIVATE mha_fuzz_target -fsanitize=fuzzer)
-  add_test(NAME fuzz COMMAND fuzz -seed=1 -runs=10000 -len_control=0 -max_len=600 -verbosity=0)
+  add_test(NAME fuzz COMMAND fuzz -seed=1 -runs=10000 -len_control=0 -max_len=600 -verbosity=0
+                                  -print_funcs=0)
   set_tests_properties(fuzz PROPERTIES LABELS fuzz)
 endif()
