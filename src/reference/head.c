@@ -8,7 +8,7 @@ static int64_t get_integer(const mha_tensor *tensor, ref_index index) {
 }
 
 ref_index ref_batch_shape(const mha_tensor *q, const mha_options *options) {
-    return options->q_starts ? REF_INDEX(options->q_starts->shape[0] - 1) : ref_shape(q, 3);
+    return options->q_starts ? REF_INDEX(ref_extent(options->q_starts, -1) - 1) : ref_shape(q, 3);
 }
 
 ref_sequence ref_locate(const mha_tensor *q, const mha_tensor *k, const mha_options *options,

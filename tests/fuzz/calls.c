@@ -91,6 +91,14 @@ static void draw_sizes(call *c) {
     c->value_dim = sometimes() ? size_up_to(9, 40) : c->dim;
 }
 
+/* Large but ordinary calls would only slow the search. */
+static bool is_slow(const call *c) {
+    double pairs = (double)c->heads * (double)c->queries * (double)c->keys;
+    for (int axis = 0; axis < c->batch.rank; axis++)
+        pairs *= (double)c->batch.at[axis];
+    return pairs > 1e5 && pairs < MHA_MAX_EXTENT;
+}
+
 static void draw_statistics(call *c) {
     mha_statistics *s = &c->statistics;
     const int64_t n = size_up_to(2, 9);
@@ -320,6 +328,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t count) {
     draw_sizes(&c);
     if (target == 1)
         c.keys = c.queries;
+    if (is_slow(&c))
+        return -1;
     draw_options(&c);
     if (target == 1 || target == 2)
         fuzz_layer(&c, target == 2);
