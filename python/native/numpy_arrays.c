@@ -43,7 +43,7 @@ static bool find_dtype(PyArray_Descr *descr, mha_dtype *dtype) {
 static bool has_native_layout(PyArrayObject *array) {
     npy_intp size = PyArray_ITEMSIZE(array);
     for (int axis = 0; axis < PyArray_NDIM(array); axis++)
-        if (PyArray_DIM(array, axis) > 1 && (PyArray_STRIDE(array, axis) & (size - 1)))
+        if (PyArray_DIM(array, axis) > 1 && size > 0 && PyArray_STRIDE(array, axis) % size != 0)
             return false;
     return PyArray_ISNOTSWAPPED(array);
 }
@@ -89,10 +89,9 @@ static bool fill(PyArrayObject *array, const char *name, mha_tensor *tensor) {
         return refuse_dtype(name, (PyObject *)PyArray_DESCR(array));
     if (!check_rank(name, tensor->rank))
         return false;
-    int shift = __builtin_ctz((unsigned)PyArray_ITEMSIZE(array));
     for (int axis = 0; axis < tensor->rank; axis++) {
         tensor->shape[axis] = PyArray_DIM(array, axis);
-        tensor->strides[axis] = PyArray_STRIDE(array, axis) >> shift;
+        tensor->strides[axis] = PyArray_STRIDE(array, axis) / PyArray_ITEMSIZE(array);
     }
     return true;
 }

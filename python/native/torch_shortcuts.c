@@ -12,15 +12,18 @@ static PyObject *route(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ss
     int recording = found < 0 ? -1 : torch_is_recording();
     if (recording < 0)
         return NULL;
-    for (Py_ssize_t i = 0; i < count && !(found & (ROUTE_FOREIGN | ROUTE_TRACED)); i++) {
+    if (found == ROUTE_FOREIGN || found == ROUTE_TRACED)
+        return PyLong_FromLong(found);
+    int recorded = 0;
+    for (Py_ssize_t i = 0; i < count && recorded >= 0; i++) {
         if (!torch_is_tensor(args[i]))
             continue;
         if (torch_is_foreign(args[i]))
-            found = ROUTE_FOREIGN;
-        else if (recording && torch_requires_grad(args[i]) > 0)
-            found |= ROUTE_RECORDED;
+            return PyLong_FromLong(ROUTE_FOREIGN);
+        if (recording && !recorded)
+            recorded = torch_requires_grad(args[i]);
     }
-    return PyErr_Occurred() ? NULL : PyLong_FromLong(found);
+    return recorded < 0 ? NULL : PyLong_FromLong(found + (recorded ? ROUTE_RECORDED : 0));
 }
 
 /* A shortcut gives up on whatever is unusual, bad arguments too: Python's general way then

@@ -120,6 +120,8 @@ static bool fill(PyObject *object, const dlpack_tensor *view, const char *name, 
     return true;
 }
 
+#define HUGE_PAGES_FROM (4UL * 1024 * 1024) /* bytes */
+
 /* Taking a fresh result's pages one by one can cost more than computing it. NumPy gives the same
  * advice for its arrays; PyTorch does not. */
 static void advise_huge_pages(const mha_tensor *output) {
@@ -127,7 +129,7 @@ static void advise_huge_pages(const mha_tensor *output) {
     size_t bytes = mha_dtype_size(output->dtype);
     for (int axis = 0; axis < output->rank; axis++)
         bytes *= (size_t)output->shape[axis];
-    if (bytes >= (size_t)4 << 20 && output->data) {
+    if (bytes >= HUGE_PAGES_FROM && output->data) {
         size_t before = (uintptr_t)output->data % (size_t)sysconf(_SC_PAGESIZE);
         (void)madvise((char *)output->data - before, before + bytes, MADV_HUGEPAGE);
     }

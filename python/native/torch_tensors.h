@@ -21,7 +21,7 @@ bool torch_is_foreign(PyObject *tensor);
 /* These return -1 after an exception. */
 int torch_route_of_modes(void); /* what transforms, tracers and autocast ask for */
 int torch_is_recording(void);
-int torch_requires_grad(PyObject *tensor);
+int torch_requires_grad(PyObject *object);
 
 /* Returns a new reference to the tensor that `tensor` now describes. */
 PyObject *torch_describe(const call *c, PyObject *object, const char *name, tensor_role role,
