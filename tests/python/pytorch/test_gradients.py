@@ -8,6 +8,8 @@ from torch.testing import assert_close
 
 import multihead.torch as mt
 import oracle
+from multihead.torch import _composite
+from multihead.torch._operators import normalize_options
 
 OPTIONS = oracle.OPTIONS | {
     "dropout": {"dropout": 0.3, "seed": 5, "causal": True},
@@ -123,6 +125,23 @@ def test_forward_mode_and_batched_gradients():
 def test_torch_func_gives_the_same_values(options):
     attend, inputs = problem(options)
     assert_close(torch.func.vjp(attend, *inputs)[0], attend(*inputs))
+
+
+@pytest.mark.parametrize(
+    "name", sorted(oracle.OPTIONS.keys() - {"softcap", "sinks", "gates", "all at once"})
+)
+def test_the_call_made_for_other_devices_gives_the_same_values(name):
+    q, k, v = problem({})[1]
+    options = normalize_options(OPTIONS[name], q)
+    out = _composite._fused(q, k, v, _composite.Places(5, 7, options, q.device), options)
+    assert_close(out, mt.attention(q, k, v, **OPTIONS[name]))
+
+
+def test_paged_keys_have_no_gradient():
+    q, pages = torch.randn(2, 2, 1, 4, requires_grad=True), torch.randn(2, 2, 7, 4)
+    out = mt.attention(q, pages, pages, block_table=[[1], [0]], kv_lens=[3, 7])
+    with pytest.raises(NotImplementedError, match="block_table"):
+        out.sum().backward()
 
 
 def test_vmap_of_grad():
