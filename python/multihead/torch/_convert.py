@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 
 from .._outputs import Fields
 from . import _composite
-from ._layer import apply_layer, apply_projections
+from ._layer import apply_layer, apply_projections, is_plain_linear
 from ._routes import FOREIGN, RECORDED, choose
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -33,11 +33,32 @@ def convert(model: Model) -> Model:
                 converted = type(type(module).__name__, (converted,), dict(vars(type(module))))
             module.__class__ = converted
             module.register_forward_pre_hook(_keep_in_use)
+        elif type(module) is nn.TransformerEncoderLayer:
+            module.__class__ = ConvertedEncoderLayer
     return model
 
 
 def _keep_in_use(module: nn.Module, inputs: Any) -> None:
     """nn.TransformerEncoderLayer skips its attention module in eval mode, unless it has a hook."""
+
+
+class ConvertedEncoderLayer(nn.TransformerEncoderLayer):
+    """Keeps the in-place activation of the eval path that `convert` turns off.
+
+    On short inputs, a second tensor of that size costs more than the faster attention saves.
+    """
+
+    def _ff_block(self, x: Tensor) -> Tensor:
+        is_relu = self.activation is functional.relu
+        if (
+            torch.is_grad_enabled()
+            or not (is_relu or self.activation is functional.gelu)
+            or not is_plain_linear(self.linear1)
+        ):
+            return super()._ff_block(x)
+        hidden = self.linear1(x)
+        hidden = hidden.relu_() if is_relu else torch.ops.aten.gelu_(hidden)
+        return self.dropout2(self.linear2(self.dropout(hidden)))
 
 
 @functools.cache

@@ -88,37 +88,39 @@ def apply_projections(
     return _composite.layer_around(core, projections, arguments, options)
 
 
-def _plain_weights(layer: nn.Module) -> Fields | None:
-    """The layer's weights and biases, if calling its projections would only apply those.
-
-    It reads the modules' own dicts: their attributes would take longer than a small layer does.
-    """
-    if (
-        module_hooks._global_forward_hooks
+def is_plain_linear(module: Any) -> bool:
+    """Whether calling the module would do nothing but apply its own two parameters."""
+    if type(module) is not nn.Linear:
+        return False
+    state = module.__dict__
+    return not (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or module_hooks._global_forward_hooks
         or module_hooks._global_forward_pre_hooks
         or module_hooks._global_backward_hooks
         or module_hooks._global_backward_pre_hooks
-    ):
-        return None
+        or "forward" in state
+        or "weight" in state
+        or "bias" in state
+        or "weight" not in state["_parameters"]
+        or "bias" not in state["_parameters"]
+    )
+
+
+def _plain_weights(layer: nn.Module) -> Fields | None:
+    """The layer's weights and biases, if all its projections are plain.
+
+    It reads the modules' own dicts: their attributes would take longer than a small layer does.
+    """
     weights = {}
     for name, weight, bias in _PROJECTION_FIELDS:
-        projection = layer._modules.get(name)
-        if type(projection) is not nn.Linear:
+        projection: Any = layer._modules.get(name)
+        if not is_plain_linear(projection):
             return None
-        state = projection.__dict__
-        if (
-            state["_forward_hooks"]
-            or state["_forward_pre_hooks"]
-            or state["_backward_hooks"]
-            or state["_backward_pre_hooks"]
-            or "forward" in state
-            or "weight" in state
-            or "bias" in state
-        ):
-            return None
-        parameters = state["_parameters"]
-        if "weight" not in parameters or "bias" not in parameters:
-            return None
+        parameters = projection._parameters
         weights[weight] = parameters["weight"]
         if parameters["bias"] is not None:
             weights[bias] = parameters["bias"]

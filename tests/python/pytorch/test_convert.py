@@ -90,8 +90,9 @@ def test_the_model_keeps_its_parameters_hooks_and_state():
 
 @pytest.mark.parametrize("batch_first", [False, True])
 @pytest.mark.parametrize("masks", ["none", "padding", "scattered padding", "float", "both"])
-def test_an_encoder_in_eval_mode_runs_here(masks, batch_first, library_calls):
-    layer = nn.TransformerEncoderLayer(16, 4, 32, dropout=0.0, batch_first=batch_first)
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_an_encoder_in_eval_mode_runs_here(masks, batch_first, activation, library_calls):
+    layer = nn.TransformerEncoderLayer(16, 4, 32, 0.0, activation, batch_first=batch_first)
     ours, theirs = twins(nn.TransformerEncoder(layer, 2))
     x = torch.randn((3, 7, 16) if batch_first else (7, 3, 16))
     padding = torch.arange(7) >= torch.tensor([[6], [2], [5]])
@@ -107,6 +108,14 @@ def test_an_encoder_in_eval_mode_runs_here(masks, batch_first, library_calls):
     with torch.no_grad():
         assert_close(ours.eval()(x, **keywords), theirs(x, **keywords))
     assert library_calls == ["layer_forward"] * 2
+
+
+def test_what_a_hook_captures_is_not_overwritten():
+    layer, captured = convert(nn.TransformerEncoderLayer(8, 2, 8)).eval(), []
+    layer.linear1.register_forward_hook(lambda module, inputs, y: captured.append(y))
+    with torch.no_grad():
+        layer(torch.randn(5, 8))
+    assert (captured[0] < 0).any()
 
 
 def test_a_row_with_nothing_visible_is_not_nan():
