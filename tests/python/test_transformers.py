@@ -240,12 +240,19 @@ def test_no_square_mask_is_built(cache, calls, monkeypatch):
         assert "mask" not in options or options["mask"].untyped_storage().nbytes() <= 3 * 13
 
 
+@pytest.mark.parametrize("name", ["softcap", "sinks"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [False, True])
 @torch.no_grad()
-def test_autocast():
-    eager, ours = decoders("grouped")
-    exact = eager(TOKENS).logits
-    with torch.autocast("cpu", torch.bfloat16):
-        eager_error, error = ((m(TOKENS).logits - exact).abs().mean() for m in (eager, ours))
+def test_half_precision(name, dtype, autocast):
+    def logits(model):
+        return model(TOKENS, attention_mask=LEFT_PADDED).logits[LEFT_PADDED]
+
+    models = decoders(name)
+    exact = logits(models[0])
+    with torch.autocast("cpu", dtype, enabled=autocast):
+        results = [logits(model if autocast else model.to(dtype)) for model in models]
+    eager_error, error = ((result - exact).abs().median() for result in results)
     assert 0 < error <= 2 * eager_error
 
 

@@ -1,5 +1,6 @@
 """The two functions that are registered with transformers, called directly."""
 
+import copy
 import itertools
 
 import pytest
@@ -58,6 +59,13 @@ def test_a_write_to_the_mask_counts():
     mask = make_mask(1, 3, 3)
     mask[..., :2, :2] = 0
     assert mean_key_seen(3, 3, mask) == [0.5, 0.5, 1]
+
+
+def test_the_mask_converts_like_a_tensor():
+    expected = [[[[0, torch.finfo(torch.float32).min], [0, 0]]]]
+    assert make_mask(1, 2, 2).tolist() == expected
+    assert make_mask(1, 2, 2).numpy().tolist() == expected
+    assert copy.deepcopy(make_mask(1, 2, 2)).tolist() == expected
 
 
 def test_dropout_is_for_training_only():

@@ -56,7 +56,7 @@ class Group:
 class Transfer:
     """Tensors on their way between ranks. It starts at once and runs in the background.
 
-    Transfers under way at the same time need different tags.
+    Transfers under way at the same time need different tags. What a rank sends itself is not copied.
     """
 
     def __init__(
@@ -66,11 +66,11 @@ class Transfer:
         incoming: Mapping[int, torch.Tensor],
         tag: int = 0,
     ) -> None:
-        self._incoming = incoming
+        self._incoming = dict(incoming)
         self._works: list[Any] = []
         for peer, tensor in incoming.items():
             if peer == group.rank:
-                tensor.copy_(outgoing[peer])
+                self._incoming[peer] = outgoing[peer]
             elif tensor.numel():
                 self._works.append(dist.irecv(tensor, group=group.handle, group_src=peer, tag=tag))
         for peer, tensor in outgoing.items():

@@ -51,7 +51,8 @@ class HeadParallelAttention(torch.nn.Module):
     ) -> None:
         super().__init__()
         self._group = Group(group)
-        whole = MultiHeadAttention(d_model, n_heads, **settings | {"device": "meta"})
+        shapes_only: dict[str, Any] = {**settings, "device": "meta"}
+        whole = MultiHeadAttention(d_model, n_heads, **shapes_only)
         self._shapes = {name: tuple(p.shape) for name, p in whole.named_parameters()}
         self._common = {
             "the layer": whole.extra_repr(),
@@ -70,11 +71,11 @@ class HeadParallelAttention(torch.nn.Module):
 
         self.n_heads, self.n_kv_heads = n_heads, whole.n_kv_heads
         self.heads, self.kv_heads = _heads_of(rank, ranks, n_heads, whole.n_kv_heads)
-        sizes = {"n_kv_heads": len(self.kv_heads), "head_dim": whole.head_dim}
+        settings |= {"n_kv_heads": len(self.kv_heads), "head_dim": whole.head_dim}
         with torch.random.fork_rng(
             []
         ):  # unequal shares would put the ranks' generators out of step
-            self.local = MultiHeadAttention(d_model, len(self.heads), **settings | sizes)
+            self.local = MultiHeadAttention(d_model, len(self.heads), **settings)
         if rank != 0:
             self.local.W_o.register_parameter("bias", None)  # it joins the sum once
         self._initialize(seed)

@@ -38,7 +38,12 @@ def ring_attention(
     """
     q, k, v = autocast(q), autocast(k), autocast(v)
     limits = None if kv_lens is None else torch.as_tensor(kv_lens)
-    options = {"causal": causal, "scale": scale, "softcap": softcap, "dropout": dropout}
+    options: dict[str, Any] = {
+        "causal": causal,
+        "scale": scale,
+        "softcap": softcap,
+        "dropout": dropout,
+    }
     common: dict[str, Any] = options | {
         "striped": striped,
         "requires_grad": torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)),

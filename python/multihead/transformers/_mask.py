@@ -74,6 +74,16 @@ class LazyMask(torch.Tensor):
         args, kwargs = tree_map_only(cls, cls.build, (args, kwargs or {}))
         return operator(*args, **kwargs)
 
+    # These three are not dispatched.
+    def tolist(self) -> list[Any]:
+        return self.build().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.build().numpy(force=force)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.build().clone()
+
     # These two let torch.compile see through it.
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         return ["visible"], (self.dtype, self.all_visible, self.window, self.q_offset)
