@@ -54,7 +54,7 @@ emerge: c-tools ## train a toy model until an induction head appears (SEED=n)
 
 # ---- Tests ----
 
-test: test-c test-python test-distributed test-packages ## all that needs no large download
+test: test-c test-python test-distributed test-cuda test-packages ## all that needs no large download
 
 test-c: test-native test-install test-sanitizers test-races test-neon test-old-cpus ## the part that needs no Python
 
@@ -90,6 +90,10 @@ test-python: python ## the Python package, the command and the snippets in the d
 
 test-distributed: python ## several ranks on this machine
 	$(PYTEST) -m distributed $(ARGS)
+
+test-cuda: python ## the CUDA back end: on a stand-in for the GPU, and on a GPU if there is one
+	@scripts/need c++
+	PYTHON=$(BIN)/python JOBS=$(JOBS) WERROR=$(WERROR) tests/cuda/run
 
 test-packages: venv ## the sdist, the wheel and `pip install git+file://`, outside the checkout
 	$(PYTEST) tests/release $(ARGS)
@@ -137,6 +141,9 @@ bench-scaling: python ## working memory, and the division of work among 64 threa
 
 bench-heads: python ## the cost of head statistics
 	$(PYTHON) bench/heads_cost.py
+
+bench-cuda: ## the CUDA back end beside PyTorch's; needs a GPU, and installs nothing
+	bench/cuda/run $(ARGS)
 
 # ---- Set-up ----
 

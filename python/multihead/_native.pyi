@@ -1,8 +1,8 @@
 """The C extension, built from python/native/.
 
 A `Fields` dict fills a struct of multihead.h; the tables in fields.c list its keys. Where a call
-takes `gpu`, that is the addresses of the GPU library's function, of its last_error(), and of the
-stream.
+takes `gpu`, that is the addresses of the GPU library's function, of its last_error(), and of a
+mha_cuda_context, and then the DLPack device type of the tensors.
 """
 
 from typing import Any, TypeAlias
@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from numpy.typing import DTypeLike
 
 Fields: TypeAlias = dict[str, Any]
-Gpu: TypeAlias = tuple[int, int, int]
+Gpu: TypeAlias = tuple[int, int, int, int]
 
 __version__: str
 
@@ -46,7 +46,7 @@ def attention_backward(
     q: Any, k: Any, v: Any, out: Any, options: Fields, gradients: Fields, gpu: Gpu = ..., /
 ) -> None: ...
 def merge(out: Any, normalizer: Any, part_out: Any, part_normalizer: Any, /) -> None: ...
-def layer_forward(arguments: Fields, options: Fields, gpu: Gpu = ..., /) -> Any: ...
+def layer_forward(arguments: Fields, options: Fields, /) -> Any: ...
 def layer_backward(arguments: Fields, options: Fields, gradients: Fields, /) -> None: ...
 def cache_append(cache: object, k: Any, v: Any, counts: Any, /) -> None: ...
 def cache_truncate(cache: object, lengths: Any, /) -> None: ...

@@ -17,12 +17,14 @@ void call_begin(call *c, PyObject *module, bool backward) {
 bool call_arguments(call *c, PyObject *const *args, Py_ssize_t given, Py_ssize_t expected) {
     if (given != expected + 1 || !c->takes_torch)
         return check_argument_count(given, expected);
-    unsigned long long function, last_error, stream;
-    if (!PyArg_Parse(args[expected], "(KKK)", &function, &last_error, &stream))
+    unsigned long long function, last_error, context;
+    int device_type;
+    if (!PyArg_Parse(args[expected], "(KKKi)", &function, &last_error, &context, &device_type))
         return false;
     /* NOLINTBEGIN(performance-no-int-to-ptr): ctypes and PyTorch give addresses as integers */
     c->gpu = (gpu_target){(void (*)(void))(uintptr_t)function,
-                          (const char *(*)(void))(uintptr_t)last_error, (void *)(uintptr_t)stream};
+                          (const char *(*)(void))(uintptr_t)last_error, (void *)(uintptr_t)context,
+                          device_type};
     /* NOLINTEND(performance-no-int-to-ptr) */
     return true;
 }

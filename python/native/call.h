@@ -20,11 +20,12 @@ typedef enum tensor_role {
     ROLE_SAVED,   /* an output of forward and an input of backward */
 } tensor_role;
 
-/* A function of the GPU library, which takes the arguments of its CPU twin and then a stream. */
+/* A function of the GPU library, which takes the arguments of its CPU twin and then a context. */
 typedef struct gpu_target {
     void (*function)(void); /* NULL: the call runs on the CPU */
     const char *(*last_error)(void);
-    void *stream;
+    void *context;
+    int device_type; /* DLPack's, of every tensor */
 } gpu_target;
 
 typedef struct call {
@@ -42,7 +43,7 @@ extern PyObject *cache_full_error;
 void call_begin(call *c, PyObject *module, bool backward);
 
 /* Checks the number of arguments. One more may follow them, to send the call to the GPU: a tuple
- * of the three addresses in a gpu_target. */
+ * of the fields of a gpu_target, as integers. */
 bool call_arguments(call *c, PyObject *const *args, Py_ssize_t given, Py_ssize_t expected);
 
 /* Describes an array, a tensor or a list. None gives a NULL descriptor. */

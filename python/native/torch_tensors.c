@@ -95,9 +95,10 @@ static bool find_repair(PyObject *object, const dlpack_tensor *view, tensor_role
     return lazy >= 0;
 }
 
-static bool fill(PyObject *object, const dlpack_tensor *view, const char *name, bool on_gpu,
-                 mha_tensor *tensor) {
-    if (on_gpu ? view->device_type != DLPACK_CUDA : !is_in_host_memory(view)) {
+static bool fill(PyObject *object, const dlpack_tensor *view, const char *name,
+                 const gpu_target *gpu, mha_tensor *tensor) {
+    const bool on_gpu = gpu->function != NULL;
+    if (on_gpu ? view->device_type != gpu->device_type : !is_in_host_memory(view)) {
         PyErr_Format(PyExc_ValueError, "%s is not on the %s", name, on_gpu ? "GPU" : "CPU");
         return false;
     }
@@ -153,7 +154,7 @@ PyObject *torch_describe(const call *c, PyObject *object, const char *name, tens
 
     PyObject *owner = repair ? PyObject_CallMethod(object, repair, NULL) : Py_NewRef(object);
     bool ok = owner && (!repair || torch.exchange->borrow(owner, &view) == 0) &&
-              fill(owner, &view, name, c->gpu.function != NULL, tensor);
+              fill(owner, &view, name, &c->gpu, tensor);
     if (!ok)
         Py_CLEAR(owner);
     else if ((role == ROLE_OUTPUT || role == ROLE_FRESH) && !c->gpu.function)

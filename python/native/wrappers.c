@@ -7,12 +7,10 @@ typedef const mha_tensor *tensor;
 typedef mha_status gpu_attention(tensor, tensor, tensor, tensor, const mha_options *, void *);
 typedef mha_status gpu_attention_backward(tensor, tensor, tensor, tensor, const mha_options *,
                                           const mha_gradients *, void *);
-typedef mha_status gpu_layer_forward(const mha_layer *, const mha_layer_io *, const mha_options *,
-                                     void *);
 
 /* Calls `cpu_function`, or its twin of type `gpu_type` if the call goes to the GPU. */
 #define ON_DEVICE(c, cpu_function, gpu_type, ...)                                                  \
-    ((c).gpu.function ? ((gpu_type *)(c).gpu.function)(__VA_ARGS__, (c).gpu.stream)                \
+    ((c).gpu.function ? ((gpu_type *)(c).gpu.function)(__VA_ARGS__, (c).gpu.context)               \
                       : cpu_function(__VA_ARGS__))
 
 static int64_t last_axis(tensor t) {
@@ -98,12 +96,11 @@ static PyObject *layer_forward(PyObject *module, PyObject *const *args, Py_ssize
     layer_arguments a;
     stored_options s;
     PyObject *result = Py_None;
-    bool ok = call_arguments(&c, args, count, 2) && read_layer(&c, args[0], &a) &&
+    bool ok = check_argument_count(count, 2) && read_layer(&c, args[0], &a) &&
               read_options(&c, args[1], &s);
     if (ok && a.layer.output.weight)
         ok = ensure_output(&c, a.io.x, a.layer.output.weight->shape[0], &a.io.y, &result);
-    RUN_UNLOCKED(ok, &c,
-                 ON_DEVICE(c, mha_layer_forward, gpu_layer_forward, &a.layer, &a.io, &s.options));
+    RUN_UNLOCKED(ok, &c, mha_layer_forward(&a.layer, &a.io, &s.options));
     return call_end(&c, ok, result);
 }
 

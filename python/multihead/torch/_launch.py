@@ -1,10 +1,11 @@
 """The library's forward and backward calls on tensors, with their outputs allocated.
 
 `arguments` holds the operands and `options` the keywords of `Options`. With `launch=False` the
-outputs are only allocated, which is how a compiler learns their shapes and strides.
+outputs are only allocated, which is how a compiler learns their shapes and strides. A `kernel`
+replaces the CPU library's function.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import torch
@@ -46,7 +47,12 @@ def _further(
 
 
 def attention_forward(
-    arguments: Fields, options: Fields, returns: Returns, launch: bool = True, wide: bool = False
+    arguments: Fields,
+    options: Fields,
+    returns: Returns,
+    launch: bool = True,
+    wide: bool = False,
+    kernel: Callable[..., object] | None = None,
 ) -> list[Tensor]:
     q, k, v = arguments["q"], arguments["k"], arguments["v"]
     rows = q.shape[:-1]
@@ -55,7 +61,7 @@ def attention_forward(
     keys = _outputs.key_count(k, fields) if returns.weights else 0
     further = _further(fields, q, rows, keys, returns)
     if launch:
-        kernels.attention(q, k, v, out, fields)
+        (kernel or kernels.attention)(q, k, v, out, fields)
     return [out, *further]
 
 
@@ -71,13 +77,14 @@ def attention_backward(
     wanted: Collection[str],
     launch: bool = True,
     wide: bool = False,
+    kernel: Callable[..., object] | None = None,
 ) -> list[Tensor]:
     """Returns the gradients named in `wanted`, from those `given` of out, lse and weights."""
     q, k, v = arguments["q"], arguments["k"], arguments["v"]
     found = _outputs.new_gradients(options, empty_alike, q, k, v, wanted, wide)
     if launch:
         fields = _with_saved(options, saved)
-        kernels.attention_backward(q, k, v, saved["out"], fields, given | found)
+        (kernel or kernels.attention_backward)(q, k, v, saved["out"], fields, given | found)
     for name, operand in (("k", k), ("v", v)):
         if name in found and found[name].shape != operand.shape:
             total = _outputs.sum_to_shape(found[name], operand.shape)

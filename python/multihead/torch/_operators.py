@@ -80,6 +80,8 @@ class Operator:
     forward: Callable[..., list[Tensor]]  # as in _launch
     backward: Callable[..., list[Tensor]]
     composite: Callable[[Fields, Fields, Returns], list[Tensor]]  # the same in PyTorch's operators
+    choose: Callable[..., int] = _routes.choose
+    device_types: str | None = "cpu"
 
     def __post_init__(self) -> None:
         types = self.argument_types | OPTION_TYPES
@@ -91,11 +93,13 @@ class Operator:
             self.name,
             f"({inputs}, bool return_lse, bool return_weights, bool return_saved) -> Tensor[]",
             self._forward_flat,
+            self.device_types,
         )
         self.backward_op = _register(
             f"{self.name}_backward",
             f"({inputs}, Tensor?[] saved, Tensor?[] given, str wanted) -> Tensor[]",
             self._backward_flat,
+            self.device_types,
         )
         self.forward_op.register_autograd(self._backward_of_op, setup_context=self._remember_op)
 
@@ -184,7 +188,7 @@ class Operator:
         result_shape: Sequence[int],
     ) -> Sequence[Tensor | None]:
         """Runs backward by the route that the `given` gradients and autograd's state need."""
-        route = _routes.choose(*given.values())
+        route = self.choose(*given.values())
         if route & _routes.FOREIGN or torch.is_grad_enabled() or needs_composite(wanted):
             return self._differentiate_composite(arguments, options, given, wanted)
         if self.result not in given:
@@ -254,12 +258,14 @@ def _present(names: Sequence[str], values: Sequence[Any]) -> Fields:
     return {name: value for name, value in zip(names, values, strict=False) if value is not None}
 
 
-def _register(name: str, schema: str, call: Callable[..., list[Tensor]]) -> Any:
+def _register(
+    name: str, schema: str, call: Callable[..., list[Tensor]], devices: str | None
+) -> Any:
     operator = torch.library.custom_op(
         f"multihead::{name}",
         lambda *flat: call(*flat, launch=True),
         mutates_args=(),
-        device_types="cpu",
+        device_types=devices,
         schema=schema,
     )
     operator.register_fake(partial(call, launch=False))

@@ -27,15 +27,16 @@ def choose(*values: Any) -> int:
     """The route for a call on the tensors among `values`."""
     route: int = TRACED if is_dynamo_compiling() else kernels.route(*values)
     if route == TRACED:
-        return _choose_traced([value for value in values if isinstance(value, Tensor)])
+        return choose_traced([value for value in values if isinstance(value, Tensor)])
     return route
 
 
-def _choose_traced(tensors: list[Tensor]) -> int:
+def choose_traced(tensors: list[Tensor], device_type: str = "cpu") -> int:
+    """The route through a registered operator, if one can take these tensors."""
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return FOREIGN
     for x in tensors:
-        if type(x) not in _TRACEABLE_TYPES or x.device.type != "cpu":
+        if type(x) not in _TRACEABLE_TYPES or x.device.type != device_type:
             return FOREIGN
         if x.layout != torch.strided or x.is_nested:
             return FOREIGN

@@ -1,0 +1,101 @@
+# Each test is built twice: for the stand-in (label "standin") and for a GPU (label "gpu").
+if(NOT MHA_CUDA)
+  return()
+endif()
+enable_language(CXX)
+find_package(CUDAToolkit REQUIRED)
+set(CMAKE_CXX_STANDARD 17)
+
+# A GPU, the CUDA runtime and cuBLAS, as far as we use them, on the host.
+file(GLOB machine_sources CONFIGURE_DEPENDS standin/*.cpp)
+add_library(standin_gpu SHARED ${machine_sources})
+target_include_directories(standin_gpu PUBLIC standin)
+target_include_directories(standin_gpu SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+target_compile_definitions(standin_gpu INTERFACE MHA_STANDIN)
+target_compile_options(standin_gpu PRIVATE -Wall -Wextra -fno-semantic-interposition)
+target_link_options(standin_gpu PRIVATE LINKER:-Bsymbolic-functions)
+
+# The library's own sources, with standin/cuda/device.cuh in place of theirs.
+file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/*.cu)
+set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
+mha_add_cuda_library(multihead_standin ${sources})
+target_include_directories(multihead_standin BEFORE PRIVATE standin)
+target_link_libraries(multihead_standin PUBLIC standin_gpu)
+target_compile_options(multihead_standin PRIVATE -Wall -Wextra -O1 -ffp-contract=off
+  -fsanitize=bounds,shift,signed-integer-overflow,integer-divide-by-zero -fno-sanitize-recover=all)
+target_link_options(multihead_standin PRIVATE -fsanitize=undefined)
+
+set(standin_libraries multihead_standin)
+set(gpu_libraries multihead_cuda CUDA::cudart CUDA::cublas)
+add_custom_target(standin_tests DEPENDS faulty_kernels)
+add_custom_target(gpu_tests)
+add_custom_target(cuda_tests)
+add_dependencies(cuda_tests standin_tests gpu_tests)
+
+# Builds a program for both devices, and runs the TESTS named in it, or else all.
+function(add_cuda_test name source)
+  cmake_parse_arguments(PARSE_ARGV 2 with "" "" "TESTS;ENVIRONMENT")
+  foreach(device standin gpu)
+    set(program ${device}_${name})
+    add_executable(${program} ${source} gpu.c redirect.c)
+    target_include_directories(${program} PRIVATE ../c)
+    target_link_libraries(${program} PRIVATE mha_test_support ${${device}_libraries})
+    target_link_options(${program} PRIVATE
+      LINKER:--wrap=mha_attention,--wrap=mha_attention_backward
+      LINKER:--wrap=mha_layer_forward,--wrap=mha_layer_backward)
+    add_dependencies(${device}_tests ${program})
+
+    # The runner repeats each test for every CPU kernel set, unless one is named.
+    set(properties LABELS ${device} ENVIRONMENT "MHA_ISA=portable\;${with_ENVIRONMENT}")
+    foreach(test ${with_TESTS})
+      add_test(NAME ${device}_${test} COMMAND ${program} ${test})
+      set_tests_properties(${device}_${test} PROPERTIES ${properties})
+    endforeach()
+    if(NOT with_TESTS)
+      add_test(NAME ${program} COMMAND ${program})
+      set_tests_properties(${program} PROPERTIES ${properties})
+    endif()
+  endforeach()
+endfunction()
+
+add_cuda_test(core test_core.c)
+add_cuda_test(calls test_calls.c)
+add_cuda_test(pitfalls ../c/test_pitfalls.c ENVIRONMENT MHA_TEST_REFUSED_GOES_TO_CPU=1)
+add_cuda_test(layer ../c/test_layer.c ENVIRONMENT MHA_TEST_REFUSED_GOES_TO_CPU=1
+  TESTS any_layer_forward any_layer_backward)
+
+add_executable(faulty_kernels faulty_kernels.cpp)
+target_link_libraries(faulty_kernels PRIVATE standin_gpu)
+function(expect_of_kernel name message)
+  add_test(NAME standin_judges_${name} COMMAND faulty_kernels ${name})
+  set_tests_properties(standin_judges_${name} PROPERTIES
+    LABELS standin PASS_REGULAR_EXPRESSION "${message}")
+endfunction()
+expect_of_kernel(correct "ran to the end")
+expect_of_kernel(no_wait "read of shared memory before its cp.async")
+expect_of_kernel(wait_after_barrier "another thread wrote, with no barrier")
+expect_of_kernel(no_wait_at_exit "a thread ends before its cp.async")
+expect_of_kernel(early_overwrite "another thread uses, with no barrier")
+expect_of_kernel(no_warp_barrier "another thread wrote, with no barrier")
+expect_of_kernel(unwritten "nobody wrote")
+expect_of_kernel(past_shared "outside shared memory")
+expect_of_kernel(misaligned_copy "misaligned access to global")
+expect_of_kernel(misaligned_ldmatrix "misaligned access to shared")
+expect_of_kernel(bank_conflict "bank conflict")
+expect_of_kernel(divergent_warp "lanes of a warp diverge")
+expect_of_kernel(divergent_block "not every warp reaches")
+expect_of_kernel(past_global "guard page")
+
+# The example in the manual.
+set(page ${PROJECT_SOURCE_DIR}/docs/cuda.md)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page})
+file(READ ${page} text)
+string(REGEX MATCH "```cuda\n([^`]*)```" block "${text}")
+file(CONFIGURE OUTPUT example.c CONTENT "${CMAKE_MATCH_1}")
+foreach(device standin gpu)
+  add_executable(${device}_example ${CMAKE_CURRENT_BINARY_DIR}/example.c)
+  target_link_libraries(${device}_example PRIVATE multihead ${${device}_libraries})
+  add_dependencies(${device}_tests ${device}_example)
+  add_test(NAME ${device}_example COMMAND ${device}_example)
+  set_tests_properties(${device}_example PROPERTIES LABELS ${device})
+endforeach()
