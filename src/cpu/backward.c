@@ -5,7 +5,8 @@
 #include "cpu/forward.h"
 
 #define MOST_BLOCK_ROWS 256
-#define MOST_TASK_KEYS 1024
+#define LEAST_TASK_KEYS 48 /* half a tile: each key has its own sums, so the bits stay */
+#define MOST_TASK_KEYS 1152
 #define SPLIT_COST 1.45
 
 /* A worker's sums for k and v may take this much; a longer head is split. */
@@ -122,8 +123,10 @@ mha_status mha_backward_prepare(mha_backward *job, const mha_problem *problem,
     job->task_keys = keys;
     job->row_parts = 0;
     if (job->split) {
-        job->task_keys = mha_rows_a_task(keys, job->pass.tile_keys, MOST_TASK_KEYS,
-                                         mha_max(job->units, 1), workers);
+        /* Each key task packs all the rows again, so they are few; row tasks fill the gaps. */
+        const int64_t wanted = mha_ceil_div(INT64_C(2) * workers, mha_max(job->units, 1));
+        job->task_keys = mha_clamp(mha_round_up(keys / wanted, LEAST_TASK_KEYS), LEAST_TASK_KEYS,
+                                   MOST_TASK_KEYS);
         const bool by_keys = g->k.given || g->v.given || g->mask.given;
         job->key_parts = by_keys ? mha_ceil_div(keys, job->task_keys) : 0;
         job->row_parts = g->q.given || g->sinks.given ? mha_ceil_div(rows, setup->block_rows) : 0;

@@ -4,7 +4,6 @@
 #include "base/status.h"
 
 #define MOST_TASK_ROWS 256
-#define TASKS_A_WORKER 12
 
 typedef mha_forward plan;
 
@@ -20,8 +19,12 @@ double mha_sequence_work(const mha_problem *problem, const mha_sequence *sequenc
 int64_t mha_rows_a_task(int64_t rows, int64_t width, int64_t most, int64_t units, int workers) {
     const int64_t panels = mha_max(mha_ceil_div(rows, width), 1);
     int64_t blocks = mha_ceil_div(panels, mha_max(most / width, 1));
-    if (workers > 1)
-        blocks = mha_max(blocks, mha_ceil_div((int64_t)workers * TASKS_A_WORKER, units));
+    if (workers > 1) {
+        /* Twelve tasks each, so that they end together; but below 64 rows a task spends much of
+         * its time on converting keys, so then four will do. */
+        const int64_t fine = mha_min(mha_ceil_div(INT64_C(12) * workers, units), rows / 64);
+        blocks = mha_max(blocks, mha_max(fine, mha_ceil_div(INT64_C(4) * workers, units)));
+    }
     return mha_ceil_div(panels, blocks) * width;
 }
 

@@ -174,11 +174,13 @@ typedef struct mha_kernels {
     void (*few_sums)(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
                      const mha_rows *rows, bool guarded);
 
-    /* softmax.h. `bias` and `slopes` lie as the tile does, and may be NULL. */
+    /* rules.h. `bias` and `slopes` lie as the tile does, and may be NULL. */
     void (*apply_rules)(const mha_tile *tile, const mha_problem *problem, const void *bias,
                         void *slopes);
-    void (*softmax_step)(const mha_tile *tile, const mha_softmax_state *state);
     void (*drop)(const mha_tile *tile, double rate, double gain);
+
+    /* softmax.h. Paired kernels put the weights in `stacked`, as pack_stacked() would, if given. */
+    void (*softmax_step)(const mha_tile *tile, const mha_softmax_state *state, void *stacked);
 
     /* gradient.h */
     void (*softmax_gradient)(const mha_tile *tile, const mha_problem *problem,

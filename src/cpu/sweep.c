@@ -59,19 +59,27 @@ static void clear_outputs(const mha_sweep *sweep, int64_t index) {
            (size_t)(count * pass->kernels->real_size));
 }
 
-/* From dot products to the weights of this tile, up to a factor for each row. */
-static void weigh_tile(const mha_sweep *sweep, int64_t index, const mha_tile *tile) {
+/* From dot products to the weights of this tile, up to a factor for each row. Returns them as the
+ * product with the values reads them. */
+static const void *weigh_tile(const mha_sweep *sweep, int64_t index, const mha_tile *tile) {
     const mha_pass *pass = sweep->head.pass;
     const mha_softmax_state state = state_of(sweep, index);
-    mha_apply_rules(tile, &sweep->head, sweep->memory + sweep->layout->spare, NULL);
+    char *spare = sweep->memory + sweep->layout->spare;
+    mha_apply_rules(tile, &sweep->head, spare, NULL);
     if (sweep->kept) {
         const int64_t key_bytes = tile->stride * pass->kernels->real_size;
         memcpy(sweep->kept + index * sweep->kept_bytes + tile->keys.begin * key_bytes, tile->scores,
                (size_t)(mha_range_length(tile->keys) * key_bytes));
     }
-    pass->kernels->softmax_step(tile, &state);
-    if (pass->problem->dropout > 0)
+    const mha_kernels *products = tile->by_row ? pass->kernels : pass->products;
+    const bool drops = pass->problem->dropout > 0;
+    char *stacked = products->paired && !drops ? spare : NULL;
+    products->softmax_step(tile, &state, stacked);
+    if (stacked)
+        return stacked;
+    if (drops)
         pass->kernels->drop(tile, pass->problem->dropout, 1);
+    return tile->by_row ? tile->scores : mha_stack_tile(pass, tile, tile->scores, spare);
 }
 
 static void sweep_few_rows(const mha_sweep *sweep) {
@@ -183,7 +191,7 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
 
     mha_score_panel(&tile, head, mha_skip_keys(pass, shared->keys, false, skipped), queries,
                     next.while_scoring);
-    weigh_tile(sweep, index, &tile);
+    const void *weights = weigh_tile(sweep, index, &tile);
     if (!sweep->with_values)
         return;
     if (loads)
@@ -192,7 +200,7 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
         &(mha_product){.c = mha_sweep_part(sweep, index, at->outputs),
                        .c_stride = panel->lanes,
                        .a = mha_skip_keys(pass, shared->values, true, skipped),
-                       .b = mha_stack_tile(pass, &tile, tile.scores, sweep->memory + at->spare),
+                       .b = weights,
                        .b_stride = tile.stride,
                        .rows = p->value_dim,
                        .lanes = panel->lanes,

@@ -25,7 +25,7 @@ static const real tanh_terms[] = {0.693147188F,   0.240226498F,   0.0555035743F,
                                   0.00961823749F, 0.00133907356F, 0.000154035127F};
 #endif
 
-#define POLYNOMIAL(terms, x) polynomial(terms, (int)(sizeof(terms) / sizeof(real)), x)
+#define TERMS(terms) terms, (int)(sizeof(terms) / sizeof(real))
 
 MHA_INLINE vec polynomial(const real *terms, int count, vec x) {
     vec sum = vec_splat(terms[count - 1]);
@@ -46,17 +46,27 @@ MHA_INLINE vec split_exp(vec x, vec *fraction) {
     return (vec)((uvec)rounded << FRACTION_BITS);
 }
 
-MHA_INLINE vec vec_exp(vec x) {
+MHA_INLINE vec exp_from(const real *terms, int count, vec x) {
     vec fraction;
     const vec power = split_exp(x, &fraction);
-    return vec_fma(POLYNOMIAL(exp_terms, fraction), fraction * power, power);
+    return vec_fma(polynomial(terms, count, fraction), fraction * power, power);
+}
+
+MHA_INLINE vec vec_exp(vec x) {
+    return exp_from(TERMS(exp_terms), x);
+}
+
+/* For a result that becomes a cell. A bf16 is rounded by up to 4e-3, so there 1e-4 will do. */
+MHA_INLINE vec vec_exp_for_cells(vec x) {
+    static const real short_terms[] = {0.69328293F, 0.24221096F, 0.05500893F};
+    return PAIRED ? exp_from(TERMS(short_terms), x) : vec_exp(x);
 }
 
 /* From m = exp(-2|x|) - 1, which keeps its relative precision near 0. */
 MHA_INLINE vec vec_tanh(vec x) {
     vec fraction;
     const vec power = split_exp(vec_abs(x) * -2, &fraction);
-    const vec m = vec_fma(POLYNOMIAL(tanh_terms, fraction) * fraction, power, power - 1);
+    const vec m = vec_fma(polynomial(TERMS(tanh_terms), fraction) * fraction, power, power - 1);
     return vec_select(SIGN_BIT, x, m / (m + 2));
 }
 

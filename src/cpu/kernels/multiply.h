@@ -17,9 +17,10 @@ typedef ivec element_bits;
 #define HIDDEN_BITS SIGN_BIT
 #endif
 
-/* A block one vector wide needs more rows than others to hide the latency of the FMA. */
-#define NARROW_ROWS 8
-#define ROWS_FOR(vectors) ((vectors) == 1 ? NARROW_ROWS : MICRO_ROWS)
+/* A narrow block needs more rows than others to hide the latency of the multiply-add. */
+#define NARROW_ROWS (PAIRED ? 12 : 8)
+#define ROWS_FOR(vectors)                                                                          \
+    ((vectors) == 1 ? NARROW_ROWS : (vectors) < PANEL_VECTORS ? 8 : MICRO_ROWS)
 
 /* `value`, with zeros where `weights` is marked as hidden. */
 MHA_INLINE vec unless_hidden(vec weights, vec value) {
@@ -113,9 +114,13 @@ MHA_INLINE void multiply_run(const mha_product *p, int64_t row, int64_t lane, in
         multiply_step(sums, a, a_row, b, rows, vectors, guard);
 
     if (PAIRED && p->scale) {
+        const vec scale = vec_splat((real)*p->scale);
         UNROLLED
-        for (int i = 0; i < rows * vectors; i++)
-            sums[i / vectors][i % vectors] *= (real)*p->scale;
+        for (int i = 0; i < rows; i++) {
+            UNROLLED
+            for (int j = 0; j < vectors; j++)
+                sums[i][j] *= scale;
+        }
     }
     if (done > 0 || p->update == MHA_ADD)
         update_block(p, sums, row, lane, rows, vectors, MHA_ADD);
@@ -171,6 +176,9 @@ MHA_INLINE void multiply_columns(const mha_product *p, int64_t lane, int vectors
         if (left >= most && (most != 6 || (left != 8 && left != 9))) {
             multiply_block(p, row, lane, most, vectors, MHA_UNGUARDED, &queue);
             row += most;
+        } else if (most > 8 && left >= 8) {
+            multiply_block(p, row, lane, 8, vectors, MHA_UNGUARDED, &queue);
+            row += 8;
         } else if (most > 5 && left == 5) {
             multiply_block(p, row, lane, 5, vectors, MHA_UNGUARDED, NULL);
             row += 5;

@@ -1,73 +1,8 @@
-/* From dot products to weights, a tile at a time. */
+/* From scores to weights, a tile at a time. */
 #ifndef MHA_KERNELS_SOFTMAX_H
 #define MHA_KERNELS_SOFTMAX_H
 
 #include "cpu/kernels/strip.h"
-
-MHA_INLINE void apply_softcap(real *scores, const strip s, double softcap, real *slopes) {
-    const vec cap = vec_splat((real)softcap);
-    const vec inverse_cap = vec_splat((real)(1 / softcap));
-    for (int64_t i = 0, at = s.offset; i < s.count; i++, at += s.step) {
-        const vec capped = mha_softcap(vec_load(scores + at), cap, inverse_cap);
-        vec_store(scores + at, capped);
-        /* A NaN here may yet be hidden; if not, the weight that it multiplies is NaN too. */
-        const vec slope = mha_softcap_slope(capped, inverse_cap);
-        if (slopes)
-            vec_store(slopes + at, vec_keep(slope > 0, slope));
-    }
-}
-
-MHA_INLINE void apply_alibi(real *scores, const strip s, const mha_panel *panel) {
-    const vec slope = strip_doubles(&s, panel->slope);
-    u32vec distance = (u32vec)strip_ints(&s, panel->position) - (u32vec)s.keys;
-    for (int64_t i = 0, at = s.offset; i < s.count;
-         i++, at += s.step, distance -= (uint32_t)s.key_step)
-        vec_store(scores + at, mha_alibi(vec_load(scores + at), slope,
-                                         __builtin_convertvector((i32vec)distance, vec)));
-}
-
-/* Hides what lies outside each row's range, in the vectors [from, to) of a strip. */
-MHA_INLINE void apply_ranges(real *scores, const strip s, const mha_tile *tile, int64_t from,
-                             int64_t to) {
-    const i32vec begin = strip_ints(&s, tile->panel->begin);
-    const i32vec end = strip_ints(&s, tile->panel->end);
-    const int32_t tile_end = (int32_t)tile->keys.end;
-    i32vec keys = s.keys + (int32_t)from * s.key_step;
-    for (int64_t i = from; i < to; i++, keys += s.key_step) {
-        real *at = scores + s.offset + i * s.step;
-        const ivec visible = as_mask((keys >= begin) & (keys < end) & (keys < tile_end));
-        vec_store(at, vec_select(visible, vec_load(at), MHA_HIDDEN));
-    }
-}
-
-/* Backward also wants the `slopes` of the softcap. */
-static void apply_rules(const mha_tile *tile, const mha_problem *problem, const void *bias,
-                        void *slopes) {
-    real *scores = tile->scores;
-    const mha_range clear = mha_range_overlap(tile->panel->clear, tile->keys);
-    int64_t clear_from = 0;
-    int64_t clear_to = 0;
-    if (!mha_range_is_empty(clear)) {
-        clear_from = clear.begin - tile->keys.begin;
-        clear_to = clear.end - tile->keys.begin;
-    }
-    if (tile->by_row) {
-        clear_from = mha_ceil_div(clear_from, LANES);
-        clear_to = mha_max(clear_to / LANES, clear_from);
-    }
-    for (int64_t index = 0; index < strip_count(tile); index++) {
-        const strip s = strip_at(tile, index);
-        if (problem->softcap > 0)
-            apply_softcap(scores, s, problem->softcap, slopes);
-        if (problem->alibi.given)
-            apply_alibi(scores, s, tile->panel);
-        for (int64_t i = 0, at = s.offset; bias && i < s.count; i++, at += s.step)
-            vec_store(scores + at,
-                      mha_add_bias(vec_load(scores + at), vec_load((const real *)bias + at)));
-        apply_ranges(scores, s, tile, 0, clear_from);
-        apply_ranges(scores, s, tile, clear_to, s.count);
-    }
-}
 
 MHA_INLINE vec top_score(const real *scores, const strip *s, vec top) {
     vec tops[4] = {top, top, top, top};
@@ -83,28 +18,40 @@ MHA_INLINE vec top_score(const real *scores, const strip *s, vec top) {
     return s->by_row ? vec_splat(vec_max_lane(top)) : top;
 }
 
-/* Turns `count` vectors into exp(score - shift), and adds them to the sum in order. */
-MHA_INLINE vec exponentiate(real *scores, int64_t step, int count, vec shift, vec sum,
-                            bool careful) {
-    vec terms[4];
-    UNROLLED
-    for (int i = 0; i < count; i++)
-        terms[i] = vec_exp(vec_load(scores + i * step) - shift);
+/* Turns `count` vectors, from number `first` on, into exp(score - shift), and adds them to the sum
+ * in order. */
+MHA_INLINE vec exponentiate(real *scores, real *cells, int64_t step, int64_t first, int count,
+                            vec shift, vec sum, bool careful) {
+    vec terms[4] = {0};
     UNROLLED
     for (int i = 0; i < count; i++) {
-        real *at = scores + i * step;
-        vec_store(at, careful ? mark_hidden(vec_load(at), terms[i]) : terms[i]);
-        sum += terms[i];
+        const vec score = vec_load(scores + (first + i) * step);
+        const vec term = vec_exp_for_cells(score - shift);
+        terms[i] = careful ? mark_hidden(score, term) : term;
+        sum += term;
     }
+#if PAIRED
+    if (cells) {
+        UNROLLED
+        for (int i = 0; i < count; i += 2)
+            vec_store(cells + (first / 2 + i / 2) * step, vec_pair_lanes(terms[i], terms[i + 1]));
+        return sum;
+    }
+#endif
+    (void)cells;
+    UNROLLED
+    for (int i = 0; i < count; i++)
+        vec_store(scores + (first + i) * step, terms[i]);
     return sum;
 }
 
 /* One step of the online softmax: scores become exp(score - top), for the top so far. */
-static void softmax_step(const mha_tile *tile, const mha_softmax_state *state) {
+static void softmax_step(const mha_tile *tile, const mha_softmax_state *state, void *stacked) {
     const bool careful = tile->careful;
     for (int64_t index = 0; index < strip_count(tile); index++) {
         const strip s = strip_at(tile, index);
         real *scores = (real *)tile->scores + s.offset;
+        real *cells = stacked ? (real *)stacked + s.offset : NULL;
         const vec old_top = strip_reals(&s, state->top);
         const vec top = top_score(scores, &s, old_top);
         const vec shift = mha_softmax_shift(top);
@@ -112,27 +59,16 @@ static void softmax_step(const mha_tile *tile, const mha_softmax_state *state) {
         vec sum = vec_zero();
         int64_t i = 0;
         for (; !careful && i + 4 <= s.count; i += 4)
-            sum = exponentiate(scores + i * s.step, s.step, 4, shift, sum, false);
-        for (; i < s.count; i++)
-            sum = exponentiate(scores + i * s.step, s.step, 1, shift, sum, careful);
+            sum = exponentiate(scores, cells, s.step, i, 4, shift, sum, false);
+        for (; i + 2 <= s.count; i += 2)
+            sum = exponentiate(scores, cells, s.step, i, 2, shift, sum, careful);
+        if (i < s.count)
+            sum = exponentiate(scores, cells, s.step, i, 1, shift, sum, careful);
         if (s.by_row)
             sum = vec_splat(vec_sum_lanes(sum));
         strip_set_reals(&s, state->top, top);
         strip_set_reals(&s, state->rescale, rescale);
         strip_set_reals(&s, state->sum, vec_fma(strip_reals(&s, state->sum), rescale, sum));
-    }
-}
-
-/* Zeroes the dropped weights, leaving the marks of hidden pairs, and scales the others. */
-static void drop(const mha_tile *tile, double rate, double gain) {
-    for (int64_t index = 0; index < strip_count(tile); index++) {
-        const strip s = strip_at(tile, index);
-        const strip_dropout dropout = strip_dropout_of(&s, tile->panel, rate);
-        real *at = (real *)tile->scores + s.offset;
-        i32vec keys = s.keys;
-        for (int64_t i = 0; i < s.count; i++, at += s.step, keys += s.key_step)
-            vec_store(at, vec_load(at) *
-                              vec_keep(dropout_keeps(&dropout, keys), vec_splat((real)gain)));
     }
 }
 

@@ -6,12 +6,13 @@
 
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/pack.h"
+#include "cpu/kernels/softmax.h"
 #if !PAIRED
 #include "cpu/kernels/few_rows.h"
 #include "cpu/kernels/gradient.h"
 #include "cpu/kernels/measure.h"
+#include "cpu/kernels/rules.h"
 #include "cpu/kernels/scan.h"
-#include "cpu/kernels/softmax.h"
 #endif
 
 extern const mha_kernels UNPAIRED_KERNELS;
@@ -28,6 +29,7 @@ const mha_kernels KERNELS = {
     .pack_panel = pack_panel,
     .multiply = multiply,
     .peak_loop = peak_loop,
+    .softmax_step = softmax_step,
 #if !PAIRED
     .store_rows = store_rows,
     .store_panel = store_panel,
@@ -36,7 +38,6 @@ const mha_kernels KERNELS = {
     .few_dots = few_dots,
     .few_sums = few_sums,
     .apply_rules = apply_rules,
-    .softmax_step = softmax_step,
     .drop = drop,
     .softmax_gradient = softmax_gradient,
     .multiply_elements = multiply_elements,

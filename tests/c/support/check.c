@@ -102,13 +102,21 @@ static bool run_case(const char *program, const test *t, const char *isa, long s
     return passed;
 }
 
-/* Seeds go on counting from one kernel set to the next, so the code they share sees more cases. */
+static int kernel_set_count(void) {
+    int count = 0;
+    while (mha_available_isa(count))
+        count++;
+    return count;
+}
+
+/* Seeds go on counting from one kernel set to the next, so the code they share sees more cases.
+ * The portable set goes first, so that a set meets the same cases on every CPU that runs it. */
 static bool run_test(const char *program, const test *t, const char *only_seed) {
     const char *only_isa = getenv("MHA_ISA");
     const long cases = only_seed || t->cases == 1 ? 1 : scaled(t->cases);
     long seed = 0;
     bool passed = true;
-    for (int n = 0; only_isa ? n == 0 : mha_available_isa(n) != NULL; n++) {
+    for (int n = only_isa ? 1 : kernel_set_count(); n-- > 0;) {
         const char *isa = only_isa ? only_isa : mha_available_isa(n);
         long ran = 0, failures = 0;
         for (; ran < cases && failures < FAILURES_SHOWN_PER_TEST; ran++, seed++)
