@@ -184,7 +184,7 @@ static void start_panel(const sweep *s, int64_t index) {
     const mha_rows d_out =
         mha_panel_rows(start, panel, s->head, &s->at->gradients.out, p->value_dim);
     start_rows(s, index, &d_out);
-    products->pack_panel(panel_part(s, index, s->at->d_out), panel->lanes, &d_out, 1);
+    products->pack_panel(panel_part(s, index, s->at->d_out), panel->lanes, &d_out);
     if (s->d_values.reals)
         products->pack_stacked(panel_part(s, index, s->at->stacked_d_out),
                                mha_padded_stride(products, p->value_dim), &d_out);
@@ -238,7 +238,7 @@ static void score_again(sweep *s, int64_t index, const mha_tile *tile) {
         mha_score_few(&by_row, s->head, &rows, shared_part(s, s->at->few_queries));
         rows =
             mha_buffer_rows(s->pass->kernels, spare, by_row.stride, tile->panel->rows, rows.count);
-        s->pass->kernels->pack_panel(tile->scores, tile->stride, &rows, 1);
+        s->pass->kernels->pack_panel(tile->scores, tile->stride, &rows);
     } else {
         mha_score_panel(tile, s->head,
                         mha_skip_keys(s->pass, s->keys, false, tile->keys.begin - s->span.begin),
@@ -273,7 +273,7 @@ static void differentiate_softmax(const sweep *s, int64_t index, const mha_tile 
         char *start[MHA_MAX_LANES];
         const mha_rows rows =
             mha_panel_key_columns(start, tile->panel, s->head, d_weights, tile->keys);
-        kernels->pack_panel(shared_part(s, s->at->d_weights), tile->stride, &rows, 1);
+        kernels->pack_panel(shared_part(s, s->at->d_weights), tile->stride, &rows);
     }
     kernels->softmax_gradient(tile, s->problem, &gradient);
 }

@@ -79,7 +79,7 @@ typedef struct mha_product {
     int64_t rows, lanes, depth;
     mha_update update;
     mha_guard guard;
-    const double *scale; /* of a b, or NULL; for paired cells only */
+    const double *scale; /* of a b, or NULL */
     const void *rescale;
     const mha_rows *prefetch; /* MHA_PREFETCHES of them, or NULL */
 } mha_product;
@@ -156,8 +156,7 @@ typedef struct mha_kernels {
     /* pack.h. Each pads with zeros to whole vectors and cells. */
     void (*pack_rows)(void *cells, int64_t stride, const mha_rows *rows);    /* [row][column] */
     void (*pack_stacked)(void *cells, int64_t stride, const mha_rows *rows); /* pairs rows */
-    void (*pack_panel)(void *cells, int64_t stride, const mha_rows *rows,    /* [column][row] */
-                       double scale);
+    void (*pack_panel)(void *cells, int64_t stride, const mha_rows *rows);   /* [column][row] */
     /* These return whether every value was finite. `bias` has a real for each column, or is NULL */
     bool (*store_rows)(const mha_rows *rows, const void *reals, int64_t stride, const void *bias);
     bool (*store_panel)(const mha_rows *rows, const void *reals, int64_t stride, const void *bias);
@@ -168,9 +167,10 @@ typedef struct mha_kernels {
     void (*multiply)(const mha_product *product);
     double (*peak_loop)(int64_t rounds); /* returns the FLOPs done */
 
-    /* few_rows.h: c[i][j] = a[i] . rows[j], and c[i][:] += sum of a[i][j] rows[j]. */
+    /* few_rows.h: c[i][j] = scale a[i] . rows[j], and c[i][:] += sum of a[i][j] rows[j], with a in
+     * cells. */
     void (*few_dots)(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
-                     const mha_rows *rows);
+                     double scale, const mha_rows *rows);
     void (*few_sums)(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
                      const mha_rows *rows, bool guarded);
 

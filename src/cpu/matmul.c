@@ -75,7 +75,7 @@ static int64_t few_tokens(const plan *at) {
         return 0;
     if (at->tokens <= MHA_FEW_ROWS)
         return at->tokens;
-    return rest <= vector / (at->products->paired ? 4 : 2) ? rest : 0;
+    return rest <= vector / (at->few_products == at->products ? 2 : 4) ? rest : 0;
 }
 
 static void choose_steps(plan *at) {
@@ -117,15 +117,19 @@ static mha_status make_plan(plan *at, const mha_matmul *job) {
                  .products = job->products,
                  .kernels = job->products->unpaired,
                  .tokens = mha_height(&job->x[0])};
+    bool all_bf16 = true;
     double weights = 0;
     int64_t features = 0;
     int64_t depth = 0;
     for (int i = 0; i < job->terms * job->outputs; i++) {
         at->w[i] = mha_along_memory(job->w[i]);
+        all_bf16 &=
+            at->w[i].view.dtype == MHA_BF16 && job->x[i % job->terms].view.dtype == MHA_BF16;
         weights += (double)mha_height(&at->w[i]) * (double)mha_width(&at->w[i]);
         features = mha_max(features, mha_height(&at->w[i]));
         depth = mha_max(depth, mha_width(&at->w[i]));
     }
+    at->few_products = all_bf16 ? at->products : at->kernels;
     at->panel_tokens = at->tokens - few_tokens(at);
     at->run = (at->products->paired ? 2 : 1) * MHA_RUN_CELLS;
     at->team = mha_team_for(job->threads, weights * (double)mha_max(at->tokens, 4));

@@ -44,12 +44,12 @@ static void pack_tokens(const task *t) {
             if (t->x->transposed)
                 products->pack_stacked(packed_panel(t, depth, token), products->panel, &rows);
             else
-                products->pack_panel(packed_panel(t, depth, token), products->panel, &rows, 1);
+                products->pack_panel(packed_panel(t, depth, token), products->panel, &rows);
         }
     }
     if (!mha_range_is_empty(t->few)) {
         const mha_rows rows = mha_matrix_block(start, t->x, t->few, t->packed);
-        at->kernels->pack_rows(t->memory + at->few_x, at->few_x_stride, &rows);
+        at->few_products->pack_rows(t->memory + at->few_x, at->few_x_stride, &rows);
     }
 }
 
@@ -144,11 +144,12 @@ static void multiply_few(const task *t, mha_range step) {
             mha_range_from(depth.end, at->panel_tokens ? at->run : at->depth_step, t->depth.end);
         char *start[MOST_ADDRESSES];
         const mha_rows weights = mha_matrix_block(start, t->w, step, depth);
-        const char *x = mha_reals_at(kernels, t->memory + at->few_x, depth.begin - t->packed.begin);
+        const char *x = mha_reals_at(kernels, t->memory + at->few_x,
+                                     mha_cells(at->few_products, depth.begin - t->packed.begin));
         if (t->w->transposed) {
-            kernels->few_sums(sums, stride, x, at->few_x_stride, tokens, &weights, false);
+            at->few_products->few_sums(sums, stride, x, at->few_x_stride, tokens, &weights, false);
         } else {
-            kernels->few_dots(dots, stride, x, at->few_x_stride, tokens, &weights);
+            at->few_products->few_dots(dots, stride, x, at->few_x_stride, tokens, 1, &weights);
             kernels->add_rows(&totals, dots, stride);
         }
     }

@@ -18,6 +18,7 @@
 typedef struct mha_matmul_plan {
     const mha_matmul *job;
     const mha_kernels *products, *kernels;
+    const mha_kernels *few_products; /* paired only if that rounds nothing */
     mha_matrix w[MHA_MAX_PARTS];
     int64_t tokens;
     int64_t panel_tokens; /* the tokens after these are too few for lanes: see few_rows.h */

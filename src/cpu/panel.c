@@ -12,13 +12,13 @@ mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem) {
         pass->products = pass->kernels; /* pairing would round the keys */
     pass->hides_pairs =
         problem->mask.given || problem->left < MHA_UNLIMITED || problem->right < MHA_UNLIMITED;
-    /* Along the edge of a mask, a panel wastes half its width in keys for each row. */
-    const bool edges_matter = pass->hides_pairs && problem->keys <= 4096;
-    pass->panel_rows = edges_matter ? mha_min(pass->kernels->panel, 32) : pass->kernels->panel;
-    /* A tile's scores should leave room in L1 for the panel's queries and outputs, and its keys and
-     * values should be few enough to fetch ahead. */
-    const bool wide = pass->kernels->panel * pass->kernels->real_size > 64;
-    pass->tile_keys = wide ? 96 : problem->dim + problem->value_dim > 128 ? 128 : 256;
+    /* Along a slanted edge, a panel wastes half its width in keys for each row. */
+    const bool slants = problem->left < MHA_UNLIMITED || problem->right < MHA_UNLIMITED ||
+                        (problem->mask.given && problem->mask.row);
+    pass->panel_rows =
+        slants && problem->keys <= 4096 ? mha_min(pass->kernels->panel, 32) : pass->kernels->panel;
+    /* A tile's keys and values should be few enough to fetch ahead. */
+    pass->tile_keys = problem->dim + problem->value_dim > 128 ? 128 : 256;
     /* Data that fits in L2 is likely there, and small heads are best left to the CPU's prefetcher.
      */
     const double elements =
@@ -231,12 +231,11 @@ mha_operand mha_key_operand(const mha_pass *pass, const mha_rows *rows, bool acr
     return across_rows ? (mha_operand){operand.cells, cell, operand.row} : operand;
 }
 
-/* The scale goes into the queries, or, as that would round bf16 pairs again, into the scores. */
 void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head) {
     const mha_problem *p = head->pass->problem;
     char *start[MHA_MAX_LANES];
     const mha_rows rows = mha_panel_rows(start, panel, head, &p->q, p->dim);
-    head->pass->products->pack_panel(cells, panel->lanes, &rows, p->scale);
+    head->pass->products->pack_panel(cells, panel->lanes, &rows);
 }
 
 void mha_score_panel(const mha_tile *tile, const mha_head *head, mha_operand keys,
@@ -259,26 +258,20 @@ void mha_score_panel(const mha_tile *tile, const mha_head *head, mha_operand key
                                       .prefetch = prefetch});
 }
 
-void mha_pack_few_queries(void *reals, const mha_panel *panel, const mha_head *head) {
+void mha_pack_few_queries(void *cells, const mha_panel *panel, const mha_head *head) {
     const mha_problem *p = head->pass->problem;
-    const mha_kernels *kernels = head->pass->kernels;
-    const int64_t stride = mha_whole_vectors(kernels, p->dim);
+    const mha_kernels *products = head->pass->products;
     char *start[MHA_FEW_ROWS];
-    double scales[MHA_FEW_ROWS];
-    mha_rows rows = mha_panel_rows(start, panel, head, &p->q, p->dim);
-    kernels->pack_rows(reals, stride, &rows);
-    rows = mha_buffer_rows(kernels, reals, stride, panel->rows, stride);
-    for (int64_t row = 0; row < panel->rows; row++)
-        scales[row] = p->scale;
-    rows.scales = scales;
-    kernels->store_rows(&rows, reals, stride, NULL);
+    const mha_rows rows = mha_panel_rows(start, panel, head, &p->q, p->dim);
+    products->pack_rows(cells, mha_whole_vectors(products, p->dim), &rows);
 }
 
 void mha_score_few(const mha_tile *tile, const mha_head *head, const mha_rows *keys,
                    const void *queries) {
-    const mha_kernels *kernels = head->pass->kernels;
-    kernels->few_dots(tile->scores, tile->stride, queries,
-                      mha_whole_vectors(kernels, keys->columns), tile->panel->rows, keys);
+    const mha_kernels *products = head->pass->products;
+    products->few_dots(tile->scores, tile->stride, queries,
+                       mha_whole_vectors(products, keys->columns), tile->panel->rows,
+                       head->pass->problem->scale, keys);
 }
 
 void mha_apply_rules(const mha_tile *tile, const mha_head *head, void *room, void *slopes) {
@@ -290,7 +283,7 @@ void mha_apply_rules(const mha_tile *tile, const mha_head *head, void *room, voi
         if (tile->by_row)
             kernels->pack_rows(room, tile->stride, &mask);
         else
-            kernels->pack_panel(room, tile->stride, &mask, 1);
+            kernels->pack_panel(room, tile->stride, &mask);
     }
     kernels->apply_rules(tile, p, tile->panel->reads_mask ? room : NULL, slopes);
 }
@@ -300,8 +293,14 @@ const void *mha_stack_tile(const mha_pass *pass, const mha_tile *tile, const voi
     if (!pass->products->paired)
         return reals;
     const int64_t keys = mha_range_length(tile->keys);
-    const mha_rows rows =
-        mha_buffer_rows(pass->kernels, reals, tile->stride, keys, tile->panel->lanes);
-    pass->products->pack_stacked(room, tile->stride, &rows);
+    if (tile->by_row) {
+        const mha_rows rows =
+            mha_buffer_rows(pass->kernels, reals, tile->stride, tile->panel->rows, keys);
+        pass->products->pack_rows(room, tile->stride, &rows);
+    } else {
+        const mha_rows rows =
+            mha_buffer_rows(pass->kernels, reals, tile->stride, keys, tile->panel->lanes);
+        pass->products->pack_stacked(room, tile->stride, &rows);
+    }
     return room;
 }

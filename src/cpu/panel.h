@@ -92,15 +92,15 @@ void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head)
 void mha_score_panel(const mha_tile *tile, const mha_head *head, mha_operand keys,
                      const void *queries, mha_rows prefetch[MHA_PREFETCHES]);
 
-/* The same two steps for few rows and a [row][key] tile. `queries` are padded rows of reals. */
-void mha_pack_few_queries(void *reals, const mha_panel *panel, const mha_head *head);
+/* The same two steps for few rows and a [row][key] tile. */
+void mha_pack_few_queries(void *cells, const mha_panel *panel, const mha_head *head);
 void mha_score_few(const mha_tile *tile, const mha_head *head, const mha_rows *keys,
                    const void *queries);
 
 /* Turns dot products into scores. `room` is as large as the tile; `slopes` is for backward. */
 void mha_apply_rules(const mha_tile *tile, const mha_head *head, void *room, void *slopes);
 
-/* A [key][lane] tile as the vector operand of a product that sums over keys; `room` holds it if
+/* A tile as an operand of a product that sums over keys; `room` holds it if
  * it has to be paired. */
 const void *mha_stack_tile(const mha_pass *pass, const mha_tile *tile, const void *reals,
                            void *room);

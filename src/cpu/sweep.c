@@ -71,15 +71,14 @@ static const void *weigh_tile(const mha_sweep *sweep, int64_t index, const mha_t
         memcpy(sweep->kept + index * sweep->kept_bytes + tile->keys.begin * key_bytes, tile->scores,
                (size_t)(mha_range_length(tile->keys) * key_bytes));
     }
-    const mha_kernels *products = tile->by_row ? pass->kernels : pass->products;
     const bool drops = pass->problem->dropout > 0;
-    char *stacked = products->paired && !drops ? spare : NULL;
-    products->softmax_step(tile, &state, stacked);
+    char *stacked = pass->products->paired && !drops && !tile->by_row ? spare : NULL;
+    pass->products->softmax_step(tile, &state, stacked);
     if (stacked)
         return stacked;
     if (drops)
         pass->kernels->drop(tile, pass->problem->dropout, 1);
-    return tile->by_row ? tile->scores : mha_stack_tile(pass, tile, tile->scores, spare);
+    return mha_stack_tile(pass, tile, tile->scores, spare);
 }
 
 static void sweep_few_rows(const mha_sweep *sweep) {
@@ -109,7 +108,7 @@ static void sweep_few_rows(const mha_sweep *sweep) {
         mha_key_addresses room;
         const mha_rows keys = mha_key_rows(&room, head, &p->k, p->dim, tile.keys);
         mha_score_few(&tile, head, &keys, queries);
-        weigh_tile(sweep, 0, &tile);
+        const void *weights = weigh_tile(sweep, 0, &tile);
         if (!sweep->with_values)
             continue;
 
@@ -120,8 +119,8 @@ static void sweep_few_rows(const mha_sweep *sweep) {
         earlier.scales = rescale;
         kernels->store_rows(&earlier, outputs, stride, NULL);
         const mha_rows values = mha_key_rows(&room, head, &p->v, p->value_dim, tile.keys);
-        kernels->few_sums(outputs, stride, tile.scores, tile.stride, panel->rows, &values,
-                          sweep->careful);
+        head->pass->products->few_sums(outputs, stride, weights, tile.stride, panel->rows, &values,
+                                       sweep->careful);
     }
 }
 

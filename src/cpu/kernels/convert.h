@@ -77,9 +77,13 @@ typedef struct row_ref {
     real scale;
 } row_ref;
 
-MHA_INLINE row_ref row_at(const mha_rows *rows, int64_t row, int format) {
+MHA_INLINE real row_scale(const mha_rows *rows, int64_t row, int format) {
     const bool scaled = format == MHA_I8 || (format == SCATTERED && rows->dtype == MHA_I8);
-    return (row_ref){mha_row_start(rows, row), scaled ? (real)rows->scales[row] : 1};
+    return scaled ? (real)rows->scales[row] : 1;
+}
+
+MHA_INLINE row_ref row_at(const mha_rows *rows, int64_t row, int format) {
+    return (row_ref){mha_row_start(rows, row), row_scale(rows, row, format)};
 }
 
 /* A finite number stays finite: a mask of -DBL_MAX is a bias, and hides nothing. */
@@ -158,9 +162,36 @@ MHA_INLINE vec load_row_checked(const mha_rows *rows, row_ref row, int64_t colum
     return load_row(rows, row, column, column + LANES <= rows->columns, format);
 }
 
-MHA_INLINE void prefetch_bytes(const char *start, int64_t bytes) {
-    for (int64_t offset = 0; offset < bytes; offset += 64)
-        __builtin_prefetch(start + offset);
+#define CELL_ELEMENTS (PAIRED ? 2 : 1)
+#define VECTOR_ELEMENTS ((int64_t)LANES * CELL_ELEMENTS)
+
+/* A vector of cells along a row. */
+MHA_INLINE vec load_cells(const mha_rows *rows, row_ref row, int64_t column, bool whole,
+                          int format) {
+#if PAIRED
+    if (format == MHA_BF16) {
+        const char *from = row.start + column * 2;
+        return whole ? vec_load(from) : load_short(from, (rows->columns - column) * 2);
+    }
+    return vec_pair_neighbours(load_row_checked(rows, row, column, format),
+                               load_row_checked(rows, row, column + LANES, format));
+#else
+    return load_row(rows, row, column, whole, format);
+#endif
+}
+
+/* A vector of cells across rows. If cells are pairs, `lower` is the next row, or NULL for zeros. */
+MHA_INLINE vec load_stacked_cells(const mha_rows *rows, row_ref upper, const row_ref *lower,
+                                  int64_t column, bool whole, int format) {
+#if PAIRED
+    if (format == MHA_BF16 && whole && lower)
+        return load_paired_lanes(upper.start + column * 2, lower->start + column * 2);
+    return vec_pair_lanes(load_row(rows, upper, column, whole, format),
+                          lower ? load_row(rows, *lower, column, whole, format) : vec_zero());
+#else
+    (void)lower;
+    return load_row(rows, upper, column, whole, format);
+#endif
 }
 
 #endif

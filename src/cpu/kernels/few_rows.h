@@ -3,45 +3,70 @@
  * rows visits it, so every byte comes from memory once.
  *
  * Memory sets the pace here, and a core reads several long streams about twice as fast as one. So
- * the rows are cut into STREAMS parts, and a group takes its next row from each. */
+ * the rows are cut into STREAMS parts, and a group takes its next rows from each. */
 #ifndef MHA_KERNELS_FEW_ROWS_H
 #define MHA_KERNELS_FEW_ROWS_H
 
 #include "cpu/kernels/multiply.h"
 
 #define STREAMS 8
-#define FEW_SUMS (LANES > 8 ? LANES : 8) /* accumulators: whole vectors of results */
+#define GROUP_ROWS (LANES > 8 ? LANES : 8) /* and accumulators: whole vectors of results */
+#define STREAM_ROWS (GROUP_ROWS / STREAMS) /* neighbours in a group: whole cells */
+
+/* Paired kernels read only bf16. */
+#if PAIRED
+#define WITH_STREAM_FORMAT(format, function, ...)                                                  \
+    (FORMAT_CASE(MHA_BF16, format, function, __VA_ARGS__) : function(__VA_ARGS__, SCATTERED))
+#else
+#define WITH_STREAM_FORMAT WITH_KEY_FORMAT
+#endif
 
 typedef struct group {
     const mha_rows *rows;
-    int64_t count, ahead;
-    int64_t index[FEW_SUMS];
-    row_ref at[FEW_SUMS];
+    int64_t ahead;
+    int64_t count; /* of rows that exist; the others repeat the last ones */
+    int64_t index[GROUP_ROWS];
+    char *start[GROUP_ROWS];
 } group;
 
 /* Streams of an odd number of steps start in different sets of the cache. */
-MHA_INLINE int64_t stream_length(int64_t count, int64_t rows_a_step) {
-    const int64_t steps = mha_ceil_div(count, STREAMS * rows_a_step);
-    return (steps < 16 ? steps : steps | 1) * rows_a_step;
+MHA_INLINE int64_t stream_length(int64_t count) {
+    const int64_t steps = mha_ceil_div(count, GROUP_ROWS);
+    return (steps < 16 ? steps : steps | 1) * STREAM_ROWS;
 }
 
-/* Takes `size` rows at `position` of the streams. Those past the end repeat the last row. */
-MHA_INLINE void gather(group *g, const mha_rows *rows, int64_t position, int64_t length, int size,
-                       int format) {
-    g->rows = rows;
+/* Takes the rows at `position` of the streams. */
+MHA_INLINE void gather(group *g, int64_t position, int64_t length) {
+    const mha_rows *rows = g->rows;
+    if (position > 0 && !rows->list && g->index[GROUP_ROWS - 1] + STREAM_ROWS < rows->count) {
+        for (int j = 0; j < GROUP_ROWS; j++) {
+            g->index[j] += STREAM_ROWS;
+            g->start[j] += STREAM_ROWS * rows->stride;
+        }
+        return;
+    }
+    const int64_t last = rows->count - 1;
+    g->count = 0;
     UNROLLED
-    for (int j = 0; j < size; j++) {
-        g->index[j] = mha_min(j % STREAMS * length + j / STREAMS + position, rows->count - 1);
-        g->at[j] = row_at(rows, g->index[j], format);
+    for (int j = 0; j < GROUP_ROWS; j++) {
+        const int64_t first = j / STREAM_ROWS * length + position;
+        g->count += first + j % STREAM_ROWS <= last;
+        g->index[j] = mha_min(mha_min(first, last & -STREAM_ROWS) + j % STREAM_ROWS, last);
+        g->start[j] = mha_row_start(rows, g->index[j]);
     }
 }
 
+MHA_INLINE row_ref group_row(const group *g, int64_t row, int format) {
+    return (row_ref){g->start[row], row_scale(g->rows, g->index[row], format)};
+}
+
 /* How far ahead in its stream to fetch each row, or 0 to leave it to the CPU. That does well on
- * dense rows, unless wide elements and much arithmetic keep both memory and core busy. */
+ * long rows, and on dense ones that are read in order with little arithmetic. */
 MHA_INLINE int64_t fetch_distance(const mha_rows *rows, int64_t a_rows) {
     const int64_t bytes = rows->columns * rows->step;
-    const bool helps = rows->stride > bytes + 64 || (a_rows > 1 && rows->step >= 4);
-    return helps && bytes <= 1024 ? mha_ceil_div(1024, mha_max(bytes, 64)) * rows->stride : 0;
+    const bool helps = STREAM_ROWS > 1 || rows->stride > bytes + 64 || a_rows > 1;
+    const int64_t count = mha_round_up(mha_ceil_div(768, mha_max(bytes, 64)), STREAM_ROWS);
+    return helps && bytes <= 1024 ? count * rows->stride : 0;
 }
 
 MHA_INLINE bool starts_line(const group *g, int64_t column, int format) {
@@ -52,12 +77,12 @@ MHA_INLINE bool starts_line(const group *g, int64_t column, int format) {
 MHA_INLINE void fetch_ahead(const group *g, int64_t row, int64_t column, int format) {
     const uintptr_t offset = (uintptr_t)(g->ahead + column * mha_element_size((mha_dtype)format));
     /* NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the end of the tensor */
-    __builtin_prefetch((const void *)((uintptr_t)g->at[row].start + offset), 0, 1);
+    __builtin_prefetch((const void *)((uintptr_t)g->start[row] + offset));
 }
 
-MHA_INLINE void dots_step(vec sums[FEW_SUMS], const real *a, int64_t a_stride, int a_rows,
+MHA_INLINE void dots_step(vec sums[GROUP_ROWS], const real *a, int64_t a_stride, int a_rows,
                           const group *g, int first, int64_t column, bool whole, int format) {
-    const int width = FEW_SUMS / a_rows;
+    const int width = GROUP_ROWS / a_rows;
     if (starts_line(g, column, format)) {
         UNROLLED
         for (int j = 0; j < width; j++)
@@ -65,85 +90,101 @@ MHA_INLINE void dots_step(vec sums[FEW_SUMS], const real *a, int64_t a_stride, i
     }
     UNROLLED
     for (int j = 0; j < width; j++) {
-        const vec x = load_row(g->rows, g->at[first + j], column, whole, format);
+        const vec x = load_cells(g->rows, group_row(g, first + j, format), column, whole, format);
         UNROLLED
         for (int i = 0; i < a_rows; i++)
-            sums[i * width + j] =
-                vec_fma(vec_load(a + i * a_stride + column), x, sums[i * width + j]);
+            sums[i * width + j] = multiply_add(vec_load(a + i * a_stride + column / CELL_ELEMENTS),
+                                               x, sums[i * width + j]);
     }
 }
 
 MHA_INLINE void dots_group(real *c, int64_t c_stride, const real *a, int64_t a_stride, int a_rows,
-                           const group *g, int format) {
-    const int width = FEW_SUMS / a_rows;
+                           real scale, const group *g, int format) {
+    const int width = GROUP_ROWS / a_rows;
     const int64_t columns = g->rows->columns;
-    for (int first = 0; first < FEW_SUMS; first += width) {
-        vec sums[FEW_SUMS];
+    for (int first = 0; first < g->count; first += width) {
+        vec sums[GROUP_ROWS];
         UNROLLED
-        for (int i = 0; i < FEW_SUMS; i++)
+        for (int i = 0; i < GROUP_ROWS; i++)
             sums[i] = vec_zero();
         int64_t column = 0;
-        for (; column + LANES <= columns; column += LANES)
+        for (; column + VECTOR_ELEMENTS <= columns; column += VECTOR_ELEMENTS)
             dots_step(sums, a, a_stride, a_rows, g, first, column, true, format);
         if (column < columns)
             dots_step(sums, a, a_stride, a_rows, g, first, column, false, format);
-        real dots[FEW_SUMS];
+        real dots[GROUP_ROWS];
         UNROLLED
-        for (int i = 0; i < FEW_SUMS; i += LANES)
-            vec_store(dots + i, vec_sum_each(sums + i));
+        for (int i = 0; i < GROUP_ROWS; i += LANES)
+            vec_store(dots + i, vec_sum_each(sums + i) * scale);
         UNROLLED
-        for (int i = 0; i < FEW_SUMS; i++)
-            c[i / width * c_stride + g->index[first + i % width]] = dots[i];
+        for (int i = 0; i < GROUP_ROWS; i += STREAM_ROWS)
+            memcpy(c + i / width * c_stride + g->index[first + i % width], dots + i,
+                   STREAM_ROWS * sizeof *c);
     }
 }
 
 MHA_INLINE void few_dots_as(real *c, int64_t c_stride, const real *a, int64_t a_stride,
-                            int64_t a_rows, const mha_rows rows, int format) {
-    const int64_t length = stream_length(rows.count, FEW_SUMS / STREAMS);
-    const int64_t ahead = fetch_distance(&rows, a_rows);
-    for (int64_t position = 0; position < length; position += FEW_SUMS / STREAMS) {
-        group g;
-        g.ahead = ahead;
-        gather(&g, &rows, position, length, FEW_SUMS, format);
+                            int64_t a_rows, real scale, const mha_rows rows, int format) {
+    const int64_t length = stream_length(rows.count);
+    group g = {.rows = &rows, .ahead = fetch_distance(&rows, a_rows)};
+    for (int64_t position = 0; position < length; position += STREAM_ROWS) {
+        gather(&g, position, length);
         int64_t i = 0;
         for (; i + 4 <= a_rows; i += 4)
-            dots_group(c + i * c_stride, c_stride, a + i * a_stride, a_stride, 4, &g, format);
+            dots_group(c + i * c_stride, c_stride, a + i * a_stride, a_stride, 4, scale, &g,
+                       format);
         for (; i + 2 <= a_rows; i += 2)
-            dots_group(c + i * c_stride, c_stride, a + i * a_stride, a_stride, 2, &g, format);
+            dots_group(c + i * c_stride, c_stride, a + i * a_stride, a_stride, 2, scale, &g,
+                       format);
         if (i < a_rows)
-            dots_group(c + i * c_stride, c_stride, a + i * a_stride, a_stride, 1, &g, format);
+            dots_group(c + i * c_stride, c_stride, a + i * a_stride, a_stride, 1, scale, &g,
+                       format);
     }
 }
 
-/* Rows of a are padded with zeros to whole vectors. */
+/* Rows of a are padded with zeros to whole vectors. Rows of c are whole vectors too. */
 static void few_dots(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
-                     const mha_rows *rows) {
-    WITH_KEY_FORMAT(format_of(rows), few_dots_as, c, c_stride, a, a_stride, a_rows, *rows);
+                     double scale, const mha_rows *rows) {
+    WITH_STREAM_FORMAT(format_of(rows), few_dots_as, c, c_stride, a, a_stride, a_rows, (real)scale,
+                       *rows);
+}
+
+/* Adds the terms of one cell of a: a row of the group, or two. */
+MHA_INLINE void sums_step(vec sums[GROUP_ROWS], const real *a, int64_t a_stride, int a_rows,
+                          const group *g, int64_t row, bool has_lower, int64_t column, int vectors,
+                          bool guarded, int format) {
+    const bool whole = vectors > 1 || column + LANES <= g->rows->columns;
+    const row_ref upper = group_row(g, row, format);
+    const row_ref lower = group_row(g, row + CELL_ELEMENTS - 1, format);
+    const real *cells = a + (uint64_t)g->index[row] / CELL_ELEMENTS;
+    UNROLLED
+    for (int64_t j = 0; j < vectors; j++, column += LANES) {
+        for (int i = 0; i < CELL_ELEMENTS && starts_line(g, column, format); i++)
+            fetch_ahead(g, row + i, column, format);
+        const vec x =
+            load_stacked_cells(g->rows, upper, has_lower ? &lower : NULL, column, whole, format);
+        UNROLLED
+        for (int64_t i = 0; i < a_rows; i++) {
+            const vec weight = vec_broadcast(cells + i * a_stride);
+            sums[i * vectors + j] =
+                multiply_add(weight, guarded ? unless_hidden(weight, x) : x, sums[i * vectors + j]);
+        }
+    }
 }
 
 /* `vectors` vectors from `column` on; only a single one may be cut short or guarded. */
 MHA_INLINE void sums_columns(real *c, int64_t c_stride, const real *a, int64_t a_stride, int a_rows,
                              const group *g, int64_t column, int vectors, bool guarded,
                              int format) {
-    const bool whole = vectors > 1 || column + LANES <= g->rows->columns;
-    vec sums[8];
+    vec sums[GROUP_ROWS];
     UNROLLED
     for (int i = 0; i < a_rows * vectors; i++)
         sums[i] = vec_zero();
-    for (int64_t row = 0; row < g->count; row++) {
-        UNROLLED
-        for (int64_t j = 0; j < vectors; j++) {
-            if (j % 2 == 0 && starts_line(g, column + j * LANES, format))
-                fetch_ahead(g, row, column + j * LANES, format);
-            const vec x = load_row(g->rows, g->at[row], column + j * LANES, whole, format);
-            UNROLLED
-            for (int64_t i = 0; i < a_rows; i++) {
-                const vec weight = vec_splat(a[i * a_stride + g->index[row]]);
-                sums[i * vectors + j] =
-                    vec_fma(weight, guarded ? unless_hidden(weight, x) : x, sums[i * vectors + j]);
-            }
-        }
-    }
+    int64_t row = 0;
+    for (; row + CELL_ELEMENTS <= g->count; row += CELL_ELEMENTS)
+        sums_step(sums, a, a_stride, a_rows, g, row, true, column, vectors, guarded, format);
+    if (PAIRED && row < g->count)
+        sums_step(sums, a, a_stride, a_rows, g, row, false, column, vectors, guarded, format);
     UNROLLED
     for (int64_t i = 0; i < a_rows; i++) {
         UNROLLED
@@ -156,7 +197,7 @@ MHA_INLINE void sums_columns(real *c, int64_t c_stride, const real *a, int64_t a
 
 MHA_INLINE void sums_group(real *c, int64_t c_stride, const real *a, int64_t a_stride, int a_rows,
                            const group *g, bool guarded, int format) {
-    const int wide = a_rows == 4 ? 2 : 4;
+    const int wide = GROUP_ROWS / a_rows < 4 ? 2 : 4;
     const int64_t fast_end = guarded || format == SCATTERED ? 0 : g->rows->columns;
     int64_t column = 0;
     for (; column + (int64_t)wide * LANES <= fast_end; column += (int64_t)wide * LANES)
@@ -167,14 +208,10 @@ MHA_INLINE void sums_group(real *c, int64_t c_stride, const real *a, int64_t a_s
 
 MHA_INLINE void few_sums_as(real *c, int64_t c_stride, const real *a, int64_t a_stride,
                             int64_t a_rows, const mha_rows rows, bool guarded, int format) {
-    const int64_t length = stream_length(rows.count, 1);
-    const int64_t full_streams = rows.count / mha_max(length, 1);
-    const int64_t ahead = fetch_distance(&rows, a_rows);
-    for (int64_t position = 0; position < length; position++) {
-        group g;
-        g.ahead = ahead;
-        gather(&g, &rows, position, length, STREAMS, format);
-        g.count = mha_min(full_streams + (full_streams * length + position < rows.count), STREAMS);
+    const int64_t length = stream_length(rows.count);
+    group g = {.rows = &rows, .ahead = fetch_distance(&rows, a_rows)};
+    for (int64_t position = 0; position < length; position += STREAM_ROWS) {
+        gather(&g, position, length);
         int64_t i = 0;
         for (; i + 4 <= a_rows; i += 4)
             sums_group(c + i * c_stride, c_stride, a + i * a_stride, a_stride, 4, &g, guarded,
@@ -190,7 +227,8 @@ MHA_INLINE void few_sums_as(real *c, int64_t c_stride, const real *a, int64_t a_
 
 static void few_sums(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
                      const mha_rows *rows, bool guarded) {
-    WITH_KEY_FORMAT(format_of(rows), few_sums_as, c, c_stride, a, a_stride, a_rows, *rows, guarded);
+    WITH_STREAM_FORMAT(format_of(rows), few_sums_as, c, c_stride, a, a_stride, a_rows, *rows,
+                       guarded);
 }
 
 #endif

@@ -113,7 +113,7 @@ MHA_INLINE void multiply_run(const mha_product *p, int64_t row, int64_t lane, in
     for (; left > 0; left--, a += a_step, b += b_stride)
         multiply_step(sums, a, a_row, b, rows, vectors, guard);
 
-    if (PAIRED && p->scale) {
+    if (p->scale) {
         const vec scale = vec_splat((real)*p->scale);
         UNROLLED
         for (int i = 0; i < rows; i++) {

@@ -5,24 +5,6 @@
 
 #include "cpu/kernels/convert.h"
 
-#define CELL_ELEMENTS (PAIRED ? 2 : 1)
-#define VECTOR_ELEMENTS ((int64_t)LANES * CELL_ELEMENTS)
-
-/* A vector of cells along a row. */
-MHA_INLINE vec load_cells(const mha_rows *rows, row_ref row, int64_t column, bool whole,
-                          int format) {
-#if PAIRED
-    if (format == MHA_BF16) {
-        const char *from = row.start + column * 2;
-        return whole ? vec_load(from) : load_short(from, (rows->columns - column) * 2);
-    }
-    return vec_pair_neighbours(load_row_checked(rows, row, column, format),
-                               load_row_checked(rows, row, column + LANES, format));
-#else
-    return load_row(rows, row, column, whole, format);
-#endif
-}
-
 MHA_INLINE void pack_rows_as(real *cells, int64_t stride, const mha_rows rows, int format) {
     for (int64_t row = 0; row < rows.count; row++) {
         const row_ref from = row_at(&rows, row, format);
@@ -40,17 +22,23 @@ static void pack_rows(void *cells, int64_t stride, const mha_rows *rows) {
 }
 
 #if PAIRED
+MHA_INLINE void stack_rows(real *cells, const mha_rows *rows, row_ref upper, const row_ref *lower,
+                           int format) {
+    int64_t column = 0;
+    for (; column + LANES <= rows->columns; column += LANES)
+        vec_store(cells + column, load_stacked_cells(rows, upper, lower, column, true, format));
+    if (column < rows->columns)
+        vec_store(cells + column, load_stacked_cells(rows, upper, lower, column, false, format));
+}
+
 MHA_INLINE void pack_stacked_as(real *cells, int64_t stride, const mha_rows rows, int format) {
-    for (int64_t row = 0; row < rows.count; row += 2) {
-        for (int64_t column = 0; column < rows.columns; column += LANES) {
-            const vec upper = load_row_checked(&rows, row_at(&rows, row, format), column, format);
-            const vec lower =
-                row + 1 < rows.count
-                    ? load_row_checked(&rows, row_at(&rows, row + 1, format), column, format)
-                    : vec_zero();
-            vec_store(cells + row / 2 * stride + column, vec_pair_lanes(upper, lower));
-        }
+    int64_t row = 0;
+    for (; row + 2 <= rows.count; row += 2, cells += stride) {
+        const row_ref lower = row_at(&rows, row + 1, format);
+        stack_rows(cells, &rows, row_at(&rows, row, format), &lower, format);
     }
+    if (row < rows.count)
+        stack_rows(cells, &rows, row_at(&rows, row, format), NULL, format);
 }
 
 static void pack_stacked(void *cells, int64_t stride, const mha_rows *rows) {
@@ -77,7 +65,7 @@ MHA_INLINE void find_lanes(row_ref *lanes, const mha_rows *rows, int64_t first, 
 }
 
 MHA_INLINE void pack_block(real *cells, int64_t stride, const mha_rows *rows, const row_ref *lanes,
-                           int64_t column, real scale, bool whole, int format) {
+                           int64_t column, bool whole, int format) {
     vec block[LANES];
     UNROLLED
     for (int i = 0; i < LANES; i++)
@@ -86,12 +74,10 @@ MHA_INLINE void pack_block(real *cells, int64_t stride, const mha_rows *rows, co
     UNROLLED
     for (int64_t i = 0; i < LANES; i++)
         if (whole || column + i * CELL_ELEMENTS < rows->columns)
-            vec_store(cells + (column / CELL_ELEMENTS + i) * stride,
-                      PAIRED ? block[i] : block[i] * scale);
+            vec_store(cells + (column / CELL_ELEMENTS + i) * stride, block[i]);
 }
 
-MHA_INLINE void pack_panel_as(real *cells, int64_t stride, const mha_rows rows, real scale,
-                              int format) {
+MHA_INLINE void pack_panel_as(real *cells, int64_t stride, const mha_rows rows, int format) {
     const int64_t end = whole_blocks_end(rows.columns);
     for (int64_t first = 0; first < rows.count; first += LANES) {
         row_ref lanes[LANES];
@@ -99,15 +85,14 @@ MHA_INLINE void pack_panel_as(real *cells, int64_t stride, const mha_rows rows, 
         int64_t column = 0;
         for (; column + VECTOR_ELEMENTS <= end; column += VECTOR_ELEMENTS)
             pack_block(cells + first, stride, &rows, lanes,
-                       mha_min(column, rows.columns - VECTOR_ELEMENTS), scale, true, format);
+                       mha_min(column, rows.columns - VECTOR_ELEMENTS), true, format);
         if (column < rows.columns)
-            pack_block(cells + first, stride, &rows, lanes, column, scale, false, format);
+            pack_block(cells + first, stride, &rows, lanes, column, false, format);
     }
 }
 
-/* `scale` is for unpaired cells only: it would round a bf16 a second time. */
-static void pack_panel(void *cells, int64_t stride, const mha_rows *rows, double scale) {
-    WITH_ANY_FORMAT(format_of(rows), pack_panel_as, cells, stride, *rows, (real)scale);
+static void pack_panel(void *cells, int64_t stride, const mha_rows *rows) {
+    WITH_ANY_FORMAT(format_of(rows), pack_panel_as, cells, stride, *rows);
 }
 
 #if !PAIRED

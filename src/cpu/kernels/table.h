@@ -4,11 +4,11 @@
 #ifndef MHA_KERNELS_TABLE_H
 #define MHA_KERNELS_TABLE_H
 
+#include "cpu/kernels/few_rows.h"
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/softmax.h"
 #if !PAIRED
-#include "cpu/kernels/few_rows.h"
 #include "cpu/kernels/gradient.h"
 #include "cpu/kernels/measure.h"
 #include "cpu/kernels/rules.h"
@@ -29,14 +29,14 @@ const mha_kernels KERNELS = {
     .pack_panel = pack_panel,
     .multiply = multiply,
     .peak_loop = peak_loop,
+    .few_dots = few_dots,
+    .few_sums = few_sums,
     .softmax_step = softmax_step,
 #if !PAIRED
     .store_rows = store_rows,
     .store_panel = store_panel,
     .add_rows = add_rows,
     .dot_rows = dot_rows,
-    .few_dots = few_dots,
-    .few_sums = few_sums,
     .apply_rules = apply_rules,
     .drop = drop,
     .softmax_gradient = softmax_gradient,

@@ -22,22 +22,35 @@ MHA_INLINE void store_short(char *to, vec value, int64_t bytes) {
     _mm512_mask_storeu_epi8(to, (UINT64_C(1) << bytes) - 1, (__m512i)value);
 }
 
-#define vec_evens(a, b, stage) pick_lanes(a, (__m512i)EVEN_LANES, b)
-#define vec_odds(a, b, stage) pick_lanes(a, (__m512i)(EVEN_LANES + 1), b)
+/* The early stages stay inside the 128-bit quarters, where shuffles are cheap. */
+#define even_quarters(a, b) ((vec)_mm512_shuffle_i32x4((__m512i)(a), (__m512i)(b), 0x88))
+#define odd_quarters(a, b) ((vec)_mm512_shuffle_i32x4((__m512i)(a), (__m512i)(b), 0xdd))
 
 #if REAL_BYTES == 8
 
 #define vec_fma(a, b, c) ((vec)_mm512_fmadd_pd(a, b, c))
 #define vec_max _mm512_max_pd
-#define pick_lanes _mm512_permutex2var_pd
-#define EVEN_LANES ((ivec){0, 2, 4, 6, 8, 10, 12, 14})
+
+MHA_INLINE vec vec_evens(vec a, vec b, int stage) {
+    return stage < 1 ? (vec)_mm512_unpacklo_pd(a, b) : even_quarters(a, b);
+}
+
+MHA_INLINE vec vec_odds(vec a, vec b, int stage) {
+    return stage < 1 ? (vec)_mm512_unpackhi_pd(a, b) : odd_quarters(a, b);
+}
 
 #else
 
 #define vec_fma(a, b, c) ((vec)_mm512_fmadd_ps(a, b, c))
 #define vec_max _mm512_max_ps
-#define pick_lanes _mm512_permutex2var_ps
-#define EVEN_LANES ((ivec){0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30})
+
+MHA_INLINE vec vec_evens(vec a, vec b, int stage) {
+    return stage < 2 ? (vec)_mm512_shuffle_ps(a, b, 0x88) : even_quarters(a, b);
+}
+
+MHA_INLINE vec vec_odds(vec a, vec b, int stage) {
+    return stage < 2 ? (vec)_mm512_shuffle_ps(a, b, 0xdd) : odd_quarters(a, b);
+}
 
 MHA_INLINE vec load_bf16(const char *from) {
     return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from)) << 16);
@@ -72,11 +85,20 @@ MHA_INLINE vec vec_pair_neighbours(vec a, vec b) {
     return (vec)_mm512_cvtne2ps_pbh(b, a);
 }
 
+#define LANE_NUMBERS ((ivec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
+
 /* Rounds to bf16: cells (a0, b0), (a1, b1), ... */
 MHA_INLINE vec vec_pair_lanes(vec a, vec b) {
-    const ivec lane = EVEN_LANES >> 1;
-    const ivec words = lane | (lane + LANES) << 16;
+    const ivec words = LANE_NUMBERS | (LANE_NUMBERS + LANES) << 16;
     return (vec)_mm512_permutexvar_epi16((__m512i)words, (__m512i)vec_pair_neighbours(a, b));
+}
+
+/* The same cells from two runs of bf16. */
+MHA_INLINE vec load_paired_lanes(const char *a, const char *b) {
+    const ivec words = LANE_NUMBERS | (LANE_NUMBERS + 2 * LANES) << 16;
+    return (vec)_mm512_permutex2var_epi16(
+        _mm512_castsi256_si512(_mm256_loadu_si256((const void *)a)), (__m512i)words,
+        _mm512_castsi256_si512(_mm256_loadu_si256((const void *)b)));
 }
 
 #endif

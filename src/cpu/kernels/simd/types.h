@@ -12,7 +12,7 @@
  *   and for f32:
  *     load_bf16, store_u16, load_i8, load_f16, store_f16
  *   and if PAIRED:
- *     vec_dot_pairs, vec_pair_neighbours, vec_pair_lanes */
+ *     vec_dot_pairs, vec_pair_neighbours, vec_pair_lanes, load_paired_lanes */
 #ifndef MHA_SIMD_TYPES_H
 #define MHA_SIMD_TYPES_H
 
