@@ -210,8 +210,8 @@ static void finish_panel(sweep *s, int64_t index) {
         scales[lane] = s->problem->scale;
     mha_rows rows = mha_panel_rows(start, panel, s->head, &s->at->gradients.q, s->problem->dim);
     rows.scales = scales;
-    s->finite &= s->pass->kernels->store_panel(&rows, panel_part(s, index, s->at->d_queries),
-                                               panel->lanes, NULL);
+    s->finite &= s->pass->products->store_panel(&rows, panel_part(s, index, s->at->d_queries),
+                                                panel->lanes, NULL);
 }
 
 static void load_keys(sweep *s, bool reused) {

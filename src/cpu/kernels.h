@@ -157,7 +157,9 @@ typedef struct mha_kernels {
     void (*pack_rows)(void *cells, int64_t stride, const mha_rows *rows);    /* [row][column] */
     void (*pack_stacked)(void *cells, int64_t stride, const mha_rows *rows); /* pairs rows */
     void (*pack_panel)(void *cells, int64_t stride, const mha_rows *rows);   /* [column][row] */
-    /* These return whether every value was finite. `bias` has a real for each column, or is NULL */
+
+    /* store.h. These return whether every value was finite. `bias` has a real for each column, or
+     * is NULL. */
     bool (*store_rows)(const mha_rows *rows, const void *reals, int64_t stride, const void *bias);
     bool (*store_panel)(const mha_rows *rows, const void *reals, int64_t stride, const void *bias);
     void (*add_rows)(const mha_rows *rows, const void *reals, int64_t stride);

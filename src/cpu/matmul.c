@@ -68,12 +68,13 @@ static void divide(plan *at, int64_t features, int64_t depth) {
 }
 
 /* The last tokens, if they would leave most of a vector empty and that would matter. */
-static int64_t few_tokens(const plan *at) {
+static int64_t few_tokens(const plan *at, int64_t depth) {
     const int64_t vector = at->products->vector;
     const int64_t rest = at->tokens % vector;
+    const bool near_l1 = mha_cells(at->few_products, depth) <= 1280; /* x is read again and again */
     if (at->job->x[0].transposed || at->tokens > 6 * vector)
         return 0;
-    if (at->tokens <= MHA_FEW_ROWS)
+    if (at->tokens <= MHA_FEW_ROWS || (at->tokens < vector - 1 && near_l1))
         return at->tokens;
     return rest <= vector / (at->few_products == at->products ? 2 : 4) ? rest : 0;
 }
@@ -130,7 +131,7 @@ static mha_status make_plan(plan *at, const mha_matmul *job) {
         depth = mha_max(depth, mha_width(&at->w[i]));
     }
     at->few_products = all_bf16 ? at->products : at->kernels;
-    at->panel_tokens = at->tokens - few_tokens(at);
+    at->panel_tokens = at->tokens - few_tokens(at, depth);
     at->run = (at->products->paired ? 2 : 1) * MHA_RUN_CELLS;
     at->team = mha_team_for(job->threads, weights * (double)mha_max(at->tokens, 4));
     divide(at, features, depth);

@@ -162,7 +162,7 @@ static void store_step(task *t, mha_range step) {
     const char *bias = t->bias ? mha_reals_at(kernels, t->bias, done) : NULL;
     char *start[MOST_ADDRESSES];
     mha_rows rows = mha_matrix_block(start, t->y, t->tokens, step);
-    t->finite &= (t->y->transposed ? kernels->store_rows : kernels->store_panel)(
+    t->finite &= (t->y->transposed ? kernels->store_rows : at->products->store_panel)(
         &rows, sums_of(t, step), at->stride, bias);
     if (mha_range_is_empty(t->few))
         return;

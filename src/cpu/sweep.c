@@ -258,7 +258,8 @@ bool mha_sweep_store(const mha_sweep *sweep, int64_t index, const mha_rows *rows
     const char *outputs = mha_sweep_part(sweep, index, sweep->layout->outputs);
     if (sweep->by_row)
         return kernels->store_rows(rows, outputs, mha_whole_vectors(kernels, rows->columns), NULL);
-    return kernels->store_panel(rows, outputs, mha_sweep_panel(sweep, index)->lanes, NULL);
+    return sweep->head.pass->products->store_panel(rows, outputs,
+                                                   mha_sweep_panel(sweep, index)->lanes, NULL);
 }
 
 mha_softmax mha_with_sink(const mha_head *head, int64_t query_head, mha_softmax softmax) {

@@ -180,6 +180,17 @@ MHA_INLINE vec load_cells(const mha_rows *rows, row_ref row, int64_t column, boo
 #endif
 }
 
+/* The reverse. Pairs go only to dense bf16. */
+MHA_INLINE void store_cells(const mha_rows *rows, row_ref row, int64_t column, vec cells,
+                            bool whole, int format) {
+    if (!PAIRED)
+        store_row(rows, row, column, cells, whole, format);
+    else if (whole)
+        vec_store(row.start + column * 2, cells);
+    else
+        store_short(row.start + column * 2, cells, (rows->columns - column) * 2);
+}
+
 /* A vector of cells across rows. If cells are pairs, `lower` is the next row, or NULL for zeros. */
 MHA_INLINE vec load_stacked_cells(const mha_rows *rows, row_ref upper, const row_ref *lower,
                                   int64_t column, bool whole, int format) {

@@ -80,73 +80,88 @@ MHA_INLINE void fetch_ahead(const group *g, int64_t row, int64_t column, int for
     __builtin_prefetch((const void *)((uintptr_t)g->start[row] + offset));
 }
 
-MHA_INLINE void dots_step(vec sums[GROUP_ROWS], const real *a, int64_t a_stride, int a_rows,
-                          const group *g, int first, int64_t column, bool whole, int format) {
-    const int width = GROUP_ROWS / a_rows;
-    if (starts_line(g, column, format)) {
-        UNROLLED
-        for (int j = 0; j < width; j++)
-            fetch_ahead(g, first + j, column, format);
-    }
+/* Some rows of a, and where their results go. */
+typedef struct dotting {
+    real *c;
+    const real *a;
+    int64_t c_stride, a_stride;
+    real scale;
+} dotting;
+
+MHA_INLINE void dots_step(vec sums[GROUP_ROWS], const dotting *d, int a_rows, const group *g,
+                          int first, int width, int64_t column, bool whole, int format) {
     UNROLLED
     for (int j = 0; j < width; j++) {
         const vec x = load_cells(g->rows, group_row(g, first + j, format), column, whole, format);
         UNROLLED
         for (int i = 0; i < a_rows; i++)
-            sums[i * width + j] = multiply_add(vec_load(a + i * a_stride + column / CELL_ELEMENTS),
-                                               x, sums[i * width + j]);
+            sums[i * width + j] = multiply_add(
+                vec_load(d->a + i * d->a_stride + column / CELL_ELEMENTS), x, sums[i * width + j]);
     }
 }
 
-MHA_INLINE void dots_group(real *c, int64_t c_stride, const real *a, int64_t a_stride, int a_rows,
-                           real scale, const group *g, int format) {
-    const int width = GROUP_ROWS / a_rows;
+/* `a_rows` rows of a with the `width` rows of the group from `first` on. */
+MHA_INLINE void dots_block(const dotting *d, int a_rows, const group *g, int first, int width,
+                           bool fetches, int format) {
     const int64_t columns = g->rows->columns;
-    for (int first = 0; first < g->count; first += width) {
-        vec sums[GROUP_ROWS];
-        UNROLLED
-        for (int i = 0; i < GROUP_ROWS; i++)
-            sums[i] = vec_zero();
-        int64_t column = 0;
-        for (; column + VECTOR_ELEMENTS <= columns; column += VECTOR_ELEMENTS)
-            dots_step(sums, a, a_stride, a_rows, g, first, column, true, format);
-        if (column < columns)
-            dots_step(sums, a, a_stride, a_rows, g, first, column, false, format);
-        real dots[GROUP_ROWS];
-        UNROLLED
-        for (int i = 0; i < GROUP_ROWS; i += LANES)
-            vec_store(dots + i, vec_sum_each(sums + i) * scale);
-        UNROLLED
-        for (int i = 0; i < GROUP_ROWS; i += STREAM_ROWS)
-            memcpy(c + i / width * c_stride + g->index[first + i % width], dots + i,
-                   STREAM_ROWS * sizeof *c);
+    vec sums[GROUP_ROWS];
+    UNROLLED
+    for (int i = 0; i < GROUP_ROWS; i++)
+        sums[i] = vec_zero();
+    int64_t column = 0;
+    for (; column + VECTOR_ELEMENTS <= columns; column += VECTOR_ELEMENTS) {
+        if (fetches && starts_line(g, column, format)) {
+            UNROLLED
+            for (int j = 0; j < width; j++)
+                fetch_ahead(g, first + j, column, format);
+        }
+        dots_step(sums, d, a_rows, g, first, width, column, true, format);
     }
+    if (column < columns)
+        dots_step(sums, d, a_rows, g, first, width, column, false, format);
+    real results[GROUP_ROWS];
+    UNROLLED
+    for (int i = 0; i < GROUP_ROWS; i += LANES)
+        vec_store(results + i, vec_sum_each(sums + i) * d->scale);
+    UNROLLED
+    for (int i = 0; i < a_rows * width; i += STREAM_ROWS)
+        memcpy(d->c + i / width * d->c_stride + g->index[first + i % width], results + i,
+               STREAM_ROWS * sizeof(real));
 }
 
-MHA_INLINE void few_dots_as(real *c, int64_t c_stride, const real *a, int64_t a_stride,
-                            int64_t a_rows, real scale, const mha_rows rows, int format) {
+/* All the rows of a, four at a time, with a quarter of the group, which then fits in L1. */
+MHA_INLINE void dots_quarter(dotting d, int64_t a_rows, const group *g, int first, int format) {
+    const int width = GROUP_ROWS / 4;
+    bool fetches = true;
+    for (; a_rows >= 4; a_rows -= 4, d.c += 4 * d.c_stride, d.a += 4 * d.a_stride) {
+        dots_block(&d, 4, g, first, width, fetches, format);
+        fetches = false;
+    }
+    if (a_rows == 3)
+        dots_block(&d, 3, g, first, width, fetches, format);
+    else if (a_rows == 2)
+        dots_block(&d, 2, g, first, width, fetches, format);
+    else if (a_rows == 1)
+        dots_block(&d, 1, g, first, width, false, format);
+}
+
+MHA_INLINE void few_dots_as(const dotting d, int64_t a_rows, const mha_rows rows, int format) {
     const int64_t length = stream_length(rows.count);
     group g = {.rows = &rows, .ahead = fetch_distance(&rows, a_rows)};
     for (int64_t position = 0; position < length; position += STREAM_ROWS) {
         gather(&g, position, length);
-        int64_t i = 0;
-        for (; i + 4 <= a_rows; i += 4)
-            dots_group(c + i * c_stride, c_stride, a + i * a_stride, a_stride, 4, scale, &g,
-                       format);
-        for (; i + 2 <= a_rows; i += 2)
-            dots_group(c + i * c_stride, c_stride, a + i * a_stride, a_stride, 2, scale, &g,
-                       format);
-        if (i < a_rows)
-            dots_group(c + i * c_stride, c_stride, a + i * a_stride, a_stride, 1, scale, &g,
-                       format);
+        if (a_rows == 1)
+            dots_block(&d, 1, &g, 0, GROUP_ROWS, true, format);
+        for (int first = 0; a_rows > 1 && first < g.count; first += GROUP_ROWS / 4)
+            dots_quarter(d, a_rows, &g, first, format);
     }
 }
 
 /* Rows of a are padded with zeros to whole vectors. Rows of c are whole vectors too. */
 static void few_dots(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
                      double scale, const mha_rows *rows) {
-    WITH_STREAM_FORMAT(format_of(rows), few_dots_as, c, c_stride, a, a_stride, a_rows, (real)scale,
-                       *rows);
+    const dotting d = {c, a, c_stride, a_stride, (real)scale};
+    WITH_STREAM_FORMAT(format_of(rows), few_dots_as, d, a_rows, *rows);
 }
 
 /* Adds the terms of one cell of a: a row of the group, or two. */

@@ -8,14 +8,13 @@
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/softmax.h"
+#include "cpu/kernels/store.h"
 #if !PAIRED
 #include "cpu/kernels/gradient.h"
 #include "cpu/kernels/measure.h"
 #include "cpu/kernels/rules.h"
 #include "cpu/kernels/scan.h"
 #endif
-
-extern const mha_kernels UNPAIRED_KERNELS;
 
 const mha_kernels KERNELS = {
     .real = REAL_DTYPE,
@@ -27,6 +26,7 @@ const mha_kernels KERNELS = {
     .pack_rows = pack_rows,
     .pack_stacked = pack_stacked,
     .pack_panel = pack_panel,
+    .store_panel = store_panel,
     .multiply = multiply,
     .peak_loop = peak_loop,
     .few_dots = few_dots,
@@ -34,7 +34,6 @@ const mha_kernels KERNELS = {
     .softmax_step = softmax_step,
 #if !PAIRED
     .store_rows = store_rows,
-    .store_panel = store_panel,
     .add_rows = add_rows,
     .dot_rows = dot_rows,
     .apply_rules = apply_rules,

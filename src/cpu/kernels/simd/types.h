@@ -34,6 +34,8 @@ typedef uint32_t real_uint;
 #define REAL_DTYPE MHA_F32
 #endif
 
+extern const mha_kernels UNPAIRED_KERNELS;
+
 #define LANES (VECTOR_BYTES / REAL_BYTES)
 
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));

@@ -1,0 +1,131 @@
+/* From the kernels' buffers back to the caller's rows. */
+#ifndef MHA_KERNELS_STORE_H
+#define MHA_KERNELS_STORE_H
+
+#include "cpu/kernels/pack.h"
+
+/* One column of a panel, finished. Past the last column, it repeats that one. */
+MHA_INLINE vec finished_column(const mha_rows *rows, const real *reals, int64_t stride,
+                               int64_t column, vec scales, const real *bias, bool whole,
+                               ivec *flags) {
+    const int64_t present = whole ? column : mha_min(column, rows->columns - 1);
+    const vec value = vec_load(reals + present * stride) * scales;
+    *flags = flag_non_finite(*flags, value);
+    return bias ? value + bias[present] : value;
+}
+
+/* Paired kernels round first, and so have half as much to transpose. */
+MHA_INLINE ivec store_block(const mha_rows *rows, const row_ref *lanes, const real *reals,
+                            int64_t stride, int64_t column, vec scales, const real *bias,
+                            bool whole, int format) {
+    ivec flags = {0};
+    vec block[LANES];
+    UNROLLED
+    for (int64_t i = 0; i < LANES; i++) {
+        const int64_t first = column + i * CELL_ELEMENTS;
+        block[i] = finished_column(rows, reals, stride, first, scales, bias, whole, &flags);
+#if PAIRED
+        block[i] = vec_pair_lanes(
+            block[i], finished_column(rows, reals, stride, first + 1, scales, bias, whole, &flags));
+#endif
+    }
+    vec_transpose(block);
+    /* Backwards, so that the last row's own lane overwrites those that only repeat its address. */
+    UNROLLED
+    for (int i = LANES - 1; i >= 0; i--)
+        store_cells(rows, lanes[i], column, block[i], whole, format);
+    return flags;
+}
+
+/* `rows.scales`, if given, fills whole vectors. */
+MHA_INLINE bool store_panel_as(const mha_rows rows, const real *reals, int64_t stride,
+                               const real *bias, int format) {
+    ivec flags = {0};
+    const int64_t end = whole_blocks_end(rows.columns);
+    for (int64_t first = 0; first < rows.count; first += LANES) {
+        row_ref lanes[LANES];
+        find_lanes(lanes, &rows, first, format);
+        const vec scales = rows.scales ? vec_from_doubles(rows.scales + first) : vec_splat(1);
+        int64_t column = 0;
+        for (; column + VECTOR_ELEMENTS <= end; column += VECTOR_ELEMENTS)
+            flags |= store_block(&rows, lanes, reals + first, stride,
+                                 mha_min(column, rows.columns - VECTOR_ELEMENTS), scales, bias, true, format);
+        if (column < rows.columns)
+            flags |= store_block(&rows, lanes, reals + first, stride, column, scales, bias, false,
+                                 format);
+    }
+    return !vec_any(flags);
+}
+
+#if PAIRED
+
+static bool store_panel(const mha_rows *rows, const void *reals, int64_t stride, const void *bias) {
+    if (format_of(rows) != MHA_BF16 || rows->columns <= LANES)
+        return UNPAIRED_KERNELS.store_panel(rows, reals, stride, bias);
+    return store_panel_as(*rows, reals, stride, bias, MHA_BF16);
+}
+
+#else
+
+static bool store_panel(const mha_rows *rows, const void *reals, int64_t stride, const void *bias) {
+    return WITH_FLOAT_FORMAT(format_of(rows), store_panel_as, *rows, reals, stride, bias);
+}
+
+MHA_INLINE bool store_rows_as(const mha_rows rows, const real *reals, int64_t stride,
+                              const real *bias, int format) {
+    ivec flags = {0};
+    for (int64_t row = 0; row < rows.count; row++) {
+        const row_ref to = row_at(&rows, row, format);
+        const real scale = rows.scales ? (real)rows.scales[row] : 1;
+        for (int64_t column = 0; column < rows.columns; column += LANES) {
+            vec value = vec_load(reals + row * stride + column) * scale;
+            if (bias)
+                value += vec_load(bias + column);
+            flags = flag_non_finite(flags, value);
+            store_row(&rows, to, column, value, column + LANES <= rows.columns, format);
+        }
+    }
+    return !vec_any(flags);
+}
+
+static bool store_rows(const mha_rows *rows, const void *reals, int64_t stride, const void *bias) {
+    return WITH_FLOAT_FORMAT(format_of(rows), store_rows_as, *rows, reals, stride, bias);
+}
+
+/* Adds to rows of reals, in order, as rows and even columns may be one and the same. */
+static void add_rows(const mha_rows *rows, const void *reals, int64_t stride) {
+    const int64_t dense = rows->step == REAL_BYTES ? rows->columns & -LANES : 0;
+    for (int64_t row = 0; row < rows->count; row++) {
+        const real *from = (const real *)reals + row * stride;
+        char *to = mha_row_start(rows, row);
+        for (int64_t column = 0; column < dense; column += LANES, to += VECTOR_BYTES)
+            vec_store(to, vec_load(to) + vec_load(from + column));
+        for (int64_t column = dense; column < rows->columns; column++, to += rows->step) {
+            const real sum = vec_broadcast(to)[0] + from[column];
+            memcpy(to, &sum, sizeof sum);
+        }
+    }
+}
+
+MHA_INLINE void dot_rows_as(double *dots, const mha_rows a, const mha_rows b, int format) {
+    for (int64_t row = 0; row < a.count; row++) {
+        vec sum = vec_zero();
+        for (int64_t column = 0; column < a.columns; column += LANES) {
+            const vec x = load_row_checked(&a, row_at(&a, row, format), column, format);
+            sum = vec_fma(
+                x, vec_keep(x != 0, load_row_checked(&b, row_at(&b, row, format), column, format)),
+                sum);
+        }
+        dots[row] += vec_sum_lanes(sum);
+    }
+}
+
+/* dots[i] += a[i] . b[i]. Where a is 0, as a hidden weight is, b may hold anything: the gradient
+ * of log(weights) is infinite there. */
+static void dot_rows(double *dots, const mha_rows *a, const mha_rows *b) {
+    const int format = format_of(a) == format_of(b) ? format_of(a) : SCATTERED;
+    WITH_FLOAT_FORMAT(format, dot_rows_as, dots, *a, *b);
+}
+
+#endif
+#endif
