@@ -27,6 +27,11 @@ MHA_INLINE char *mha_row_start(const mha_rows *rows, int64_t row) {
     return rows->list ? rows->list[row] : rows->first + row * rows->stride;
 }
 
+/* An address to fetch early, and never to read: it may lie outside the tensor. */
+MHA_INLINE char *mha_guess(const char *start, int64_t offset) {
+    return (char *)((uintptr_t)start + (uintptr_t)offset); /* NOLINT(performance-no-int-to-ptr) */
+}
+
 /* `count` rows of a view, a stride apart. */
 MHA_INLINE mha_rows mha_view_rows(const mha_view *view, char *first, int64_t count,
                                   int64_t columns) {

@@ -19,13 +19,14 @@ mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem) {
         slants && problem->keys <= 4096 ? mha_min(pass->kernels->panel, 32) : pass->kernels->panel;
     /* A tile's keys and values should be few enough to fetch ahead. */
     pass->tile_keys = problem->dim + problem->value_dim > 128 ? 128 : 256;
-    /* Data that fits in L2 is likely there, and small heads are best left to the CPU's prefetcher.
-     */
+    /* Data that fits in L2 is likely there. For small heads, fetching costs so large a share that
+     * it pays only beyond L3. */
     const double elements =
         (double)problem->batch.count * (double)(problem->dim + problem->value_dim) *
         (double)(problem->heads * problem->queries + problem->kv_heads * problem->keys);
-    pass->prefetches = elements * (double)mha_element_size(problem->dtype) > 256e3 &&
-                       mha_max(problem->queries * problem->group, problem->keys) > 64;
+    const bool small_heads = mha_max(problem->queries * problem->group, problem->keys) <= 64;
+    pass->prefetches =
+        elements * (double)mha_element_size(problem->dtype) > (small_heads ? 16e6 : 256e3);
     return mha_index_mask(&pass->mask, problem, pass->kernels);
 }
 

@@ -141,6 +141,13 @@ typedef struct lookahead {
     char *queries[MHA_MAX_LANES], *outputs[MHA_MAX_LANES];
 } lookahead;
 
+/* The same rows of the next head, which is most often the next task. */
+static mha_rows in_next_head(mha_rows rows, int64_t head_bytes) {
+    rows.first = mha_guess(rows.first, head_bytes);
+    rows.count = rows.list ? 0 : rows.count;
+    return rows;
+}
+
 static void look_past_panel(lookahead *next, const mha_sweep *sweep, int64_t index, bool is_first,
                             bool is_last) {
     const mha_problem *p = sweep->head.pass->problem;
@@ -148,6 +155,11 @@ static void look_past_panel(lookahead *next, const mha_sweep *sweep, int64_t ind
     if (is_first && index + 1 < sweep->panel_count)
         next->while_scoring[1] =
             mha_panel_rows(next->queries, panel + 1, &sweep->head, &p->q, p->dim);
+    else if (is_first &&
+             mha_head_rows(&sweep->head) <= sweep->panel_count * sweep->head.pass->panel_rows)
+        next->while_scoring[1] = in_next_head(
+            mha_panel_rows(next->queries, mha_sweep_panel(sweep, 0), &sweep->head, &p->q, p->dim),
+            p->q.head);
     if (is_last)
         next->while_summing[1] =
             mha_panel_rows(next->outputs, panel, &sweep->head, &p->out, p->value_dim);
@@ -182,7 +194,10 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
         shared->ready = true;
         if (pass->prefetches) {
             next.while_scoring[0] = values;
-            next.while_summing[0] = mha_key_rows(&next.keys, head, &p->k, p->dim, shared->next);
+            next.while_summing[0] =
+                head->sequence.valid_keys <= pass->tile_keys
+                    ? in_next_head(rows, p->k.head)
+                    : mha_key_rows(&next.keys, head, &p->k, p->dim, shared->next);
         }
     }
     if (is_first)

@@ -162,6 +162,12 @@ MHA_INLINE vec load_row_checked(const mha_rows *rows, row_ref row, int64_t colum
     return load_row(rows, row, column, column + LANES <= rows->columns, format);
 }
 
+/* Fetches the line `distance` bytes past an element, which may lie outside the tensor. */
+MHA_INLINE void fetch_past(const char *row, int64_t column, int64_t distance, int format) {
+    if (format != SCATTERED)
+        __builtin_prefetch(mha_guess(row, column * mha_element_size((mha_dtype)format) + distance));
+}
+
 #define CELL_ELEMENTS (PAIRED ? 2 : 1)
 #define VECTOR_ELEMENTS ((int64_t)LANES * CELL_ELEMENTS)
 

@@ -74,12 +74,6 @@ MHA_INLINE bool starts_line(const group *g, int64_t column, int format) {
            column * mha_element_size((mha_dtype)format) % 64 == 0;
 }
 
-MHA_INLINE void fetch_ahead(const group *g, int64_t row, int64_t column, int format) {
-    const uintptr_t offset = (uintptr_t)(g->ahead + column * mha_element_size((mha_dtype)format));
-    /* NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the end of the tensor */
-    __builtin_prefetch((const void *)((uintptr_t)g->start[row] + offset));
-}
-
 /* Some rows of a, and where their results go. */
 typedef struct dotting {
     real *c;
@@ -113,7 +107,7 @@ MHA_INLINE void dots_block(const dotting *d, int a_rows, const group *g, int fir
         if (fetches && starts_line(g, column, format)) {
             UNROLLED
             for (int j = 0; j < width; j++)
-                fetch_ahead(g, first + j, column, format);
+                fetch_past(g->start[first + j], column, g->ahead, format);
         }
         dots_step(sums, d, a_rows, g, first, width, column, true, format);
     }
@@ -175,7 +169,7 @@ MHA_INLINE void sums_step(vec sums[GROUP_ROWS], const real *a, int64_t a_stride,
     UNROLLED
     for (int64_t j = 0; j < vectors; j++, column += LANES) {
         for (int i = 0; i < CELL_ELEMENTS && starts_line(g, column, format); i++)
-            fetch_ahead(g, row + i, column, format);
+            fetch_past(g->start[row + i], column, g->ahead, format);
         const vec x =
             load_stacked_cells(g->rows, upper, has_lower ? &lower : NULL, column, whole, format);
         UNROLLED

@@ -68,8 +68,11 @@ MHA_INLINE void pack_block(real *cells, int64_t stride, const mha_rows *rows, co
                            int64_t column, bool whole, int format) {
     vec block[LANES];
     UNROLLED
-    for (int i = 0; i < LANES; i++)
+    for (int i = 0; i < LANES; i++) {
         block[i] = load_cells(rows, lanes[i], column, whole, format);
+        /* The CPU finds no stream in a walk down columns. */
+        fetch_past(lanes[i].start, column, 16 * rows->stride, format);
+    }
     vec_transpose(block);
     UNROLLED
     for (int64_t i = 0; i < LANES; i++)

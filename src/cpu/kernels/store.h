@@ -32,8 +32,10 @@ MHA_INLINE ivec store_block(const mha_rows *rows, const row_ref *lanes, const re
     vec_transpose(block);
     /* Backwards, so that the last row's own lane overwrites those that only repeat its address. */
     UNROLLED
-    for (int i = LANES - 1; i >= 0; i--)
+    for (int i = LANES - 1; i >= 0; i--) {
         store_cells(rows, lanes[i], column, block[i], whole, format);
+        fetch_past(lanes[i].start, column, 16 * rows->stride, format);
+    }
     return flags;
 }
 
@@ -49,7 +51,8 @@ MHA_INLINE bool store_panel_as(const mha_rows rows, const real *reals, int64_t s
         int64_t column = 0;
         for (; column + VECTOR_ELEMENTS <= end; column += VECTOR_ELEMENTS)
             flags |= store_block(&rows, lanes, reals + first, stride,
-                                 mha_min(column, rows.columns - VECTOR_ELEMENTS), scales, bias, true, format);
+                                 mha_min(column, rows.columns - VECTOR_ELEMENTS), scales, bias,
+                                 true, format);
         if (column < rows.columns)
             flags |= store_block(&rows, lanes, reals + first, stride, column, scales, bias, false,
                                  format);
