@@ -1,6 +1,7 @@
 #include "cpu/mask.h"
 
 #include <math.h>
+#include <stdatomic.h>
 
 #include "base/memory.h"
 #include "base/status.h"
@@ -98,10 +99,17 @@ typedef struct scan {
     const mha_kernels *kernels;
     mha_mask_row *rows;
     int64_t heads, queries, count, rows_a_task;
+    atomic_bool trims, adds, has_holes;
 } scan;
 
+/* Looks first, so that the workers can share the flag's cache line. */
+static void raise_flag(atomic_bool *flag, bool condition) {
+    if (condition && !atomic_load_explicit(flag, memory_order_relaxed))
+        atomic_store_explicit(flag, true, memory_order_relaxed);
+}
+
 static void scan_rows(void *argument, int64_t task, int worker) {
-    const scan *job = argument;
+    scan *job = argument;
     const mha_problem *p = job->problem;
     const int64_t first = task * job->rows_a_task;
     (void)worker;
@@ -109,7 +117,11 @@ static void scan_rows(void *argument, int64_t task, int worker) {
         const int64_t matrix = i / job->queries;
         const char *row = mha_view_entry(&p->mask, &p->batch, matrix / job->heads) +
                           matrix % job->heads * p->mask.head + i % job->queries * p->mask.row;
-        job->rows[i] = summarize(&p->mask, job->kernels, row, p->keys, i);
+        const mha_mask_row summary = summarize(&p->mask, job->kernels, row, p->keys, i);
+        job->rows[i] = summary;
+        raise_flag(&job->trims, summary.begin > 0 || summary.end < p->keys);
+        raise_flag(&job->adds, !summary.is_range);
+        raise_flag(&job->has_holes, summary.has_holes);
     }
 }
 
@@ -131,12 +143,17 @@ mha_status mha_index_mask(mha_mask_index *index, const mha_problem *problem,
     char *memory = NULL;
     MHA_TRY(mha_scratch(MHA_SCRATCH_MASK, mha_size_product(job.count, sizeof *job.rows), &memory));
     job.rows = (mha_mask_row *)memory;
-    *index = (mha_mask_index){job.rows, by_sequence ? job.heads * job.queries : 0,
-                              mask->head ? job.queries : 0, mask->row ? 1 : 0};
 
     const int64_t row_bytes = problem->keys * mha_element_size(mask->dtype) + 256;
     job.rows_a_task = mha_ceil_div(BYTES_A_TASK, row_bytes);
     mha_parallel(mha_team_for(problem->threads, (double)job.count * (double)row_bytes),
                  mha_ceil_div(job.count, job.rows_a_task), scan_rows, &job);
+    *index = (mha_mask_index){.rows = job.rows,
+                              .sequence = by_sequence ? job.heads * job.queries : 0,
+                              .head = mask->head ? job.queries : 0,
+                              .query = mask->row ? 1 : 0,
+                              .trims = job.trims,
+                              .adds = job.adds,
+                              .has_holes = job.has_holes};
     return MHA_OK;
 }

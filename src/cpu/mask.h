@@ -14,6 +14,8 @@ typedef struct mha_mask_row {
 typedef struct mha_mask_index {
     mha_mask_row *rows;
     int64_t sequence, head, query; /* strides in `rows`: 0 where the mask broadcasts */
+    bool trims, adds,
+        has_holes; /* whether any row hides its first or last key, is no range, or has holes */
 } mha_mask_index;
 
 mha_status mha_index_mask(mha_mask_index *index, const mha_problem *problem,

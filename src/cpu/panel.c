@@ -12,9 +12,10 @@ mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem) {
         pass->products = pass->kernels; /* pairing would round the keys */
     pass->hides_pairs =
         problem->mask.given || problem->left < MHA_UNLIMITED || problem->right < MHA_UNLIMITED;
+    MHA_TRY(mha_index_mask(&pass->mask, problem, pass->kernels));
     /* Along a slanted edge, a panel wastes half its width in keys for each row. */
     const bool slants = problem->left < MHA_UNLIMITED || problem->right < MHA_UNLIMITED ||
-                        (problem->mask.given && problem->mask.row);
+                        (pass->mask.trims && pass->mask.query);
     pass->panel_rows =
         slants && problem->keys <= 4096 ? mha_min(pass->kernels->panel, 32) : pass->kernels->panel;
     /* A tile's keys and values should be few enough to fetch ahead. */
@@ -27,7 +28,7 @@ mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem) {
     const bool small_heads = mha_max(problem->queries * problem->group, problem->keys) <= 64;
     pass->prefetches =
         elements * (double)mha_element_size(problem->dtype) > (small_heads ? 16e6 : 256e3);
-    return mha_index_mask(&pass->mask, problem, pass->kernels);
+    return MHA_OK;
 }
 
 void mha_panel_init(mha_panel *panel, const mha_head *head, int64_t first, int64_t rows) {
@@ -52,6 +53,34 @@ void mha_panel_init(mha_panel *panel, const mha_head *head, int64_t first, int64
     mha_panel_describe(panel, head);
 }
 
+/* On 32 bits, so that loops over lanes become vector code. */
+
+MHA_INLINE int32_t smaller(int32_t a, int32_t b) {
+    return a < b ? a : b;
+}
+
+MHA_INLINE int32_t larger(int32_t a, int32_t b) {
+    return a > b ? a : b;
+}
+
+static void apply_mask_rows(mha_panel *panel, const mha_head *head) {
+    const mha_mask_index mask = head->pass->mask;
+    const mha_sequence s = head->sequence;
+    const int64_t lanes = panel->lanes;
+    bool all_ranges = true;
+    bool has_holes = false;
+    for (int64_t lane = 0; lane < lanes; lane++) {
+        const mha_mask_row *row = mha_mask_row_at(&mask, &s, panel->head[lane], panel->query[lane]);
+        const mha_range keys = mha_mask_row_keys(row, &s);
+        all_ranges &= row->is_range;
+        has_holes |= row->has_holes;
+        panel->begin[lane] = larger(panel->begin[lane], (int32_t)keys.begin);
+        panel->end[lane] = smaller(panel->end[lane], (int32_t)keys.end);
+    }
+    panel->reads_mask = !all_ranges;
+    panel->has_holes = has_holes;
+}
+
 static void describe_ranges(mha_panel *panel, const mha_head *head) {
     const mha_problem *p = head->pass->problem;
     const mha_sequence s = head->sequence;
@@ -65,31 +94,25 @@ static void describe_ranges(mha_panel *panel, const mha_head *head) {
     }
     panel->seen = panel->clear = (mha_range){0, s.valid_keys};
     panel->reads_mask = panel->has_holes = false;
-    if (!head->pass->hides_pairs)
+    if (!by_position && !head->pass->mask.trims) {
+        panel->reads_mask = head->pass->mask.adds;
+        panel->has_holes = head->pass->mask.has_holes;
         return;
-
-    const mha_mask_index mask = head->pass->mask;
-    mha_range seen = {s.valid_keys, 0};
-    mha_range clear = {0, s.valid_keys};
-    bool all_ranges = true;
-    for (int64_t lane = 0; lane < lanes; lane++) {
-        mha_range keys = {panel->begin[lane], panel->end[lane]};
-        if (mask.rows) {
-            const mha_mask_row *row =
-                mha_mask_row_at(&mask, &s, panel->head[lane], panel->query[lane]);
-            keys = mha_range_overlap(keys, mha_mask_row_keys(row, &s));
-            all_ranges &= row->is_range;
-            panel->has_holes |= row->has_holes;
-            panel->begin[lane] = (int32_t)keys.begin;
-            panel->end[lane] = (int32_t)keys.end;
-        }
-        if (!mha_range_is_empty(keys))
-            seen = (mha_range){mha_min(seen.begin, keys.begin), mha_max(seen.end, keys.end)};
-        clear = mha_range_overlap(clear, keys);
     }
-    panel->seen = mha_range_is_empty(seen) ? (mha_range){0, 0} : seen;
-    panel->clear = clear;
-    panel->reads_mask = !all_ranges;
+
+    if (head->pass->mask.rows)
+        apply_mask_rows(panel, head);
+    int32_t seen_begin = INT32_MAX, seen_end = 0, clear_begin = 0,
+            clear_end = (int32_t)s.valid_keys;
+    for (int64_t lane = 0; lane < lanes; lane++) {
+        const int32_t begin = panel->begin[lane], end = panel->end[lane];
+        seen_begin = smaller(seen_begin, begin < end ? begin : INT32_MAX);
+        seen_end = larger(seen_end, begin < end ? end : 0);
+        clear_begin = larger(clear_begin, begin);
+        clear_end = smaller(clear_end, end);
+    }
+    panel->seen = (mha_range){smaller(seen_begin, seen_end), seen_end};
+    panel->clear = (mha_range){clear_begin, clear_end};
 }
 
 static void read_per_head(double *values, const mha_panel *panel, const mha_head *head,
@@ -141,7 +164,10 @@ static mha_range keys_in_mask(const mha_panel *panel, const mha_head *head, mha_
 
 mha_range mha_panel_keys(const mha_panel *panel, const mha_head *head, mha_range tile) {
     mha_range keys = mha_range_overlap(tile, panel->seen);
-    if (panel->has_holes && mha_range_length(keys) > 16)
+    /* The bits of few rows depend on where their keys start, so a sample must not decide that. */
+    const bool searches =
+        mha_head_rows(head) <= MHA_FEW_ROWS ? panel->reads_mask : panel->has_holes;
+    if (searches && mha_range_length(keys) > 16)
         keys = keys_in_mask(panel, head, keys);
     if (head->pass->products->paired && !mha_range_is_empty(keys))
         keys = mha_range_overlap(tile, (mha_range){keys.begin & ~1, (keys.end + 1) & ~1});

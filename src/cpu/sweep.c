@@ -285,14 +285,15 @@ mha_softmax mha_with_sink(const mha_head *head, int64_t query_head, mha_softmax 
     return mha_softmax_merge(softmax, (mha_softmax){mha_load_number(logit, p->sinks.dtype), 1});
 }
 
+static double output_gain(const mha_problem *p) {
+    return p->dropout > 0 ? mha_dropout_gain(p->dropout) : 1;
+}
+
 void mha_finish_rows(double *factors, const mha_panel *panel, const mha_head *head,
                      const mha_softmax *softmaxes) {
     const mha_problem *p = head->pass->problem;
-    const double gain = p->dropout > 0 ? mha_dropout_gain(p->dropout) : 1;
-    const bool plain = !p->sinks.given && !p->gates.given && !p->lse.given && !p->normalizer.given;
-    for (int64_t row = 0; plain && row < panel->rows; row++)
-        factors[row] = gain * mha_softmax_inverse(softmaxes[row].sum);
-    for (int64_t row = 0; !plain && row < panel->rows; row++) {
+    const double gain = output_gain(p);
+    for (int64_t row = 0; row < panel->rows; row++) {
         const int64_t query_head = panel->head[row];
         const int64_t query = panel->query[row];
         const mha_softmax whole = mha_with_sink(head, query_head, softmaxes[row]);
@@ -315,13 +316,18 @@ void mha_finish_rows(double *factors, const mha_panel *panel, const mha_head *he
 bool mha_sweep_finish(const mha_sweep *sweep, int64_t index, void *context) {
     const mha_problem *p = sweep->head.pass->problem;
     const mha_panel *panel = mha_sweep_panel(sweep, index);
-    mha_softmax softmaxes[MHA_MAX_LANES];
     double factors[MHA_MAX_LANES];
     char *start[MHA_MAX_LANES];
     (void)context;
-    for (int64_t row = 0; row < panel->rows; row++)
-        softmaxes[row] = mha_sweep_softmax(sweep, index, row);
-    mha_finish_rows(factors, panel, &sweep->head, softmaxes);
+    if (p->sinks.given || p->gates.given || p->lse.given || p->normalizer.given) {
+        mha_softmax softmaxes[MHA_MAX_LANES];
+        for (int64_t row = 0; row < panel->rows; row++)
+            softmaxes[row] = mha_sweep_softmax(sweep, index, row);
+        mha_finish_rows(factors, panel, &sweep->head, softmaxes);
+    } else {
+        sweep->head.pass->kernels->invert_sums(factors, state_of(sweep, index).sum, panel->lanes,
+                                               output_gain(p));
+    }
     if (!sweep->with_values)
         return true;
     mha_rows out = mha_panel_rows(start, panel, &sweep->head, &p->out, p->value_dim);

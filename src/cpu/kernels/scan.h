@@ -23,6 +23,8 @@ MHA_INLINE int64_t matching_run(const char *bytes, int64_t count, uint64_t patte
     for (int i = 0; i < 3; i++) {
         for (; run + sizes[i] <= count; run += sizes[i]) {
             const char *next = direction > 0 ? bytes + run : bytes + count - run - sizes[i];
+            for (int64_t line = 0; i == 0 && line < sizes[i]; line += 64)
+                __builtin_prefetch(mha_guess(next, direction * 4096 + line));
             if (sizes[i] == 8 ? memcmp(next, &pattern, 8) != 0
                               : !vectors_match(next, (int)(sizes[i] / VECTOR_BYTES), pattern))
                 break;

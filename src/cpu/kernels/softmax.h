@@ -72,4 +72,16 @@ static void softmax_step(const mha_tile *tile, const mha_softmax_state *state, v
     }
 }
 
+/* gain / sum, or 0 for a row that sees nothing. In doubles, to match mha_finish_rows() to the bit.
+ */
+static void invert_sums(double *factors, const void *sums, int64_t lanes, double gain) {
+    for (int64_t lane = 0; lane < lanes; lane += LANES) {
+        const vec sum = vec_load((const real *)sums + lane);
+        const doubles divisor =
+            __builtin_convertvector(vec_select(sum == 0, vec_splat(INFINITY), sum), doubles);
+        const doubles result = gain * (1 / divisor);
+        memcpy(factors + lane, &result, sizeof result);
+    }
+}
+
 #endif
