@@ -135,6 +135,9 @@ void mha_panel_describe(mha_panel *panel, const mha_head *head) {
     for (int64_t lane = 0; lane < lanes; lane++)
         panel->position[lane] = panel->query[lane] + q_offset;
     describe_ranges(panel, head);
+    /* The bits of few rows depend on where their keys start, so a sample must not decide that. */
+    if (mha_head_rows(head) <= MHA_FEW_ROWS)
+        panel->has_holes = panel->reads_mask;
     read_per_head(panel->slope, panel, head, &p->alibi);
     read_per_head(panel->gate, panel, head, &p->gates);
     for (int64_t lane = 0; p->dropout > 0 && lane < lanes; lane++) {
@@ -164,10 +167,7 @@ static mha_range keys_in_mask(const mha_panel *panel, const mha_head *head, mha_
 
 mha_range mha_panel_keys(const mha_panel *panel, const mha_head *head, mha_range tile) {
     mha_range keys = mha_range_overlap(tile, panel->seen);
-    /* The bits of few rows depend on where their keys start, so a sample must not decide that. */
-    const bool searches =
-        mha_head_rows(head) <= MHA_FEW_ROWS ? panel->reads_mask : panel->has_holes;
-    if (searches && mha_range_length(keys) > 16)
+    if (panel->has_holes && mha_range_length(keys) > 16)
         keys = keys_in_mask(panel, head, keys);
     if (head->pass->products->paired && !mha_range_is_empty(keys))
         keys = mha_range_overlap(tile, (mha_range){keys.begin & ~1, (keys.end + 1) & ~1});

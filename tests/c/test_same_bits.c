@@ -2,6 +2,7 @@
 #include "support/support.h"
 
 #include <head.h>
+#include <math.h>
 
 /* A few real threads, or many in a random order. */
 static int32_t other_threads(void) {
@@ -121,4 +122,19 @@ RANDOM_TEST(a_sequence_alone_and_in_a_batch, 80) {
         run_backward(&p, &alone, &apart);
         check_same_gradients(&apart, &together);
     }
+}
+
+/* A few hidden keys start the second chunk, where the sample that looks for holes may miss them. */
+TEST(equal_sequences_with_a_small_hole_get_equal_bits) {
+    enum { COPIES = 16, KEYS = 1024, DIM = 32 };
+    const mha_tensor *q = noise(dense(MHA_F32, SHAPE(1, 1, 1, DIM)), 1);
+    const mha_tensor *kv = noise(dense(MHA_F32, SHAPE(1, 1, KEYS, DIM)), 1);
+    const mha_tensor *mask = filled(dense(MHA_F32, SHAPE(COPIES, 1, 1, KEYS)), 0.5);
+    const mha_tensor *out = dense(MHA_F32, SHAPE(COPIES, 1, 1, DIM));
+    filled(slice(mask, -1, 512, 21), -INFINITY);
+    kv = expanded(kv, SHAPE(COPIES, 1, KEYS, DIM));
+    CHECK_OK(mha_attention(expanded(q, SHAPE(COPIES, 1, 1, DIM)), kv, kv, out,
+                           &(mha_options){.mask = mask}));
+    for (int copy = 1; copy < COPIES; copy++)
+        check_same_bits("out", slice(out, 0, copy, 1), slice(out, 0, 0, 1));
 }
