@@ -212,7 +212,8 @@ static void print_scores(int layer, mha_statistic which) {
 static void set_gates(bool without_previous) {
     for (int n = 0; n < LAYERS; n++)
         for (int head = 0; head < HEADS; head++)
-            gates[n][head] = !(without_previous && score(n, head, MHA_STAT_PREVIOUS) > 0.5);
+            gates[n][head] =
+                without_previous && score(n, head, MHA_STAT_PREVIOUS) > 0.5 ? 0.0F : 1.0F;
 }
 
 int main(int argc, char **argv) {

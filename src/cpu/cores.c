@@ -61,7 +61,9 @@ static int64_t quota_cores(void) {
         return cores;
     char line[512]; /* id:controllers:path */
     while (fgets(line, sizeof line, groups)) {
-        line[strcspn(line, "\n")] = '\0';
+        char *newline = strchr(line, '\n');
+        if (newline)
+            *newline = '\0';
         const char *path = strchr(line, '/');
         if (path && strncmp(line, "0::", 3) == 0)
             cores = mha_min(cores, quota_of("/sys/fs/cgroup", path, true));

@@ -205,7 +205,7 @@ static void sum_terms(task *t, int output) {
             multiply_packed(t, term == 0, term == job->terms - 1);
         }
     }
-    if (mha_width(t->x) == 0) { /* an empty sum; one of several terms is never empty */
+    if (mha_width(&job->x[0]) == 0) { /* an empty sum; one of several terms is never empty */
         memset(t->memory + at->sums, 0,
                (size_t)(at->task_features * at->stride * kernels->real_size));
         for (int64_t feature = t->features.begin; feature < t->features.end;

@@ -128,7 +128,7 @@ void mha_panel_describe(mha_panel *panel, const mha_head *head) {
     const int64_t lanes = mha_whole_vectors(head->pass->kernels, panel->rows);
     const int32_t q_offset = (int32_t)head->sequence.q_offset;
     panel->lanes = lanes;
-    for (int64_t lane = panel->rows; lane < lanes; lane++) {
+    for (int64_t lane = mha_max(panel->rows, 1); lane < lanes; lane++) {
         panel->head[lane] = panel->head[lane - 1];
         panel->query[lane] = panel->query[lane - 1];
     }

@@ -161,13 +161,14 @@ mha_status mha_cache_reorder(mha_cache *cache, const mha_tensor *sources) {
     return MHA_OK;
 }
 
-/* The slot of the part-filled page that a sequence is about to write to, or NULL. */
-static int32_t *open_page(const mha_append *append, int64_t sequence) {
+/* The slot of the page that a sequence writes to next. */
+static int32_t *open_page(const mha_cache *cache, int64_t sequence) {
+    return slot_of(cache, sequence, cache->lengths[sequence] / cache->config.page_size);
+}
+
+static bool continues_page(const mha_append *append, int64_t sequence) {
     const mha_cache *cache = append->cache;
-    const int64_t length = cache->lengths[sequence];
-    if (append->counts[sequence] == 0 || length % cache->config.page_size == 0)
-        return NULL;
-    return slot_of(cache, sequence, length / cache->config.page_size);
+    return append->counts[sequence] > 0 && cache->lengths[sequence] % cache->config.page_size != 0;
 }
 
 mha_status mha_append_check_room(const mha_append *append) {
@@ -185,11 +186,11 @@ mha_status mha_append_check_room(const mha_append *append) {
     }
     /* Each writer but a page's last holder leaves with a copy: rehearse that, and undo it. */
     for (int64_t i = 0; i < sequences; i++)
-        if (open_page(append, i))
-            needed += cache->holders[*open_page(append, i)]-- > 1;
+        if (continues_page(append, i))
+            needed += cache->holders[*open_page(cache, i)]-- > 1;
     for (int64_t i = 0; i < sequences; i++)
-        if (open_page(append, i))
-            cache->holders[*open_page(append, i)]++;
+        if (continues_page(append, i))
+            cache->holders[*open_page(cache, i)]++;
     if (needed > cache->free_count)
         return MHA_FAIL(MHA_CACHE_FULL,
                         "the cache is full: this append needs %" PRId64 " more pages, but %" PRId64
@@ -211,8 +212,8 @@ void mha_append_claim(const mha_append *append) {
     mha_cache *cache = append->cache;
     const mha_cache_contents *c = &cache->contents;
     for (int64_t i = 0; i < cache->config.sequences; i++) {
-        int32_t *open = open_page(append, i);
-        if (open && cache->holders[*open] > 1) {
+        int32_t *open = open_page(cache, i);
+        if (continues_page(append, i) && cache->holders[*open] > 1) {
             const int32_t shared = *open;
             const mha_tensor *const pools[] = {&c->k, &c->v, &c->k_scales, &c->v_scales};
             cache->holders[shared]--;

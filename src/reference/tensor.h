@@ -35,7 +35,7 @@ int64_t ref_count(ref_index shape);
 ref_index ref_first(ref_index shape);
 void ref_advance(ref_index *index, ref_index shape);
 #define REF_EACH(index, shape)                                                                     \
-    for (ref_index index##_end = (shape), index = ref_first(index##_end); (index).rank >= 0;       \
+    for (ref_index index##_end = (shape), (index) = ref_first(index##_end); (index).rank >= 0;     \
          ref_advance(&(index), index##_end))
 
 size_t ref_dtype_size(mha_dtype dtype);

@@ -3,6 +3,10 @@
 
 #include <string.h>
 
+static mha_dtype no_such_dtype(int number) {
+    return (mha_dtype)number; /* NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange) */
+}
+
 /* A valid call of the core, to spoil. */
 typedef struct call {
     mha_tensor *q, *k, *v, *out;
@@ -52,7 +56,7 @@ TEST(bad_tensors) {
     FORWARD_REFUSES("v has rank 9", c.v->rank = 9);
     FORWARD_REFUSES("out has rank -1", c.out->rank = -1);
     FORWARD_REFUSES("q has dtype i32", c.q->dtype = MHA_I32);
-    FORWARD_REFUSES("q has dtype", c.q->dtype = (mha_dtype)99);
+    FORWARD_REFUSES("q has dtype", c.q->dtype = no_such_dtype(99));
     FORWARD_REFUSES("k has dtype bf16", c.k->dtype = MHA_BF16);
     FORWARD_REFUSES("out has dtype f16", c.out->dtype = MHA_F16);
     FORWARD_REFUSES("overlap", c.out->strides[1] = 0);
@@ -323,5 +327,5 @@ TEST(bad_settings) {
     CHECK_FAILS(mha_set_num_threads(-1), MHA_INVALID, "-1");
     CHECK_FAILS(mha_set_num_threads(MHA_MAX_THREADS + 1), MHA_INVALID, "threads");
     CHECK_FAILS(mha_measure_peak(MHA_BOOL, &(double){0}), MHA_INVALID, "dtype");
-    CHECK(mha_dtype_size((mha_dtype)-1) == 0 && mha_available_isa(-1) == NULL);
+    CHECK(mha_dtype_size(no_such_dtype(-1)) == 0 && mha_available_isa(-1) == NULL);
 }

@@ -56,7 +56,7 @@ class Group:
 class Transfer:
     """Tensors on their way between ranks. It starts at once and runs in the background.
 
-    Transfers under way at the same time need different tags. What a rank sends itself is not copied.
+    Transfers under way together need different tags. What a rank sends itself is not copied.
     """
 
     def __init__(

@@ -244,7 +244,8 @@ static double peak_loop(int64_t rounds) {
     }
     for (int i = 0; i < SUMS; i++)
         unknown = vec_sum_lanes(sums[i / PANEL_VECTORS][i % PANEL_VECTORS]);
-    return (double)rounds * SUMS * LANES * (PAIRED ? 4 : 2);
+    const int64_t round_flops = SUMS * VECTOR_ELEMENTS * 2;
+    return (double)rounds * (double)round_flops;
 }
 
 #endif

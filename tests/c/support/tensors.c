@@ -101,7 +101,7 @@ mha_tensor *strided(mha_dtype dtype, ref_index shape) {
         order[other] = shape.rank - 1 - n;
     }
     const mha_tensor t = lay_out(dtype, shape, order, true);
-    return place(t, one_in(4), false);
+    return place(t, one_in(4) ? 1 : 0, false);
 }
 
 mha_tensor *expected_like(const mha_tensor *like) {
