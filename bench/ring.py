@@ -41,7 +41,7 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=16_384)
     parser.add_argument("--heads", type=int, default=8)
     parser.add_argument("--dim", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=3, help="the best one counts")
+    parser.add_argument("--rounds", type=int, default=7, help="the best one counts")
     parser.add_argument("--backward", action="store_true", help="time forward plus backward")
     arguments = parser.parse_args()
 
