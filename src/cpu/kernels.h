@@ -172,7 +172,8 @@ typedef struct mha_kernels {
 
     /* multiply.h */
     void (*multiply)(const mha_product *product);
-    double (*peak_loop)(int64_t rounds); /* returns the FLOPs done */
+    void (*multiply_narrow)(const mha_product *product); /* narrow.h, or else the same */
+    double (*peak_loop)(int64_t rounds);                 /* returns the FLOPs done */
 
     /* few_rows.h: c[i][j] = scale a[i] . rows[j], and c[i][:] += sum of a[i][j] rows[j], with a in
      * cells. */

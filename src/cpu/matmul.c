@@ -67,25 +67,36 @@ static void divide(plan *at, int64_t features, int64_t depth) {
     }
 }
 
+/* Whether products can broadcast the weights from where they lie. */
+static bool weights_are_cells(const plan *at) {
+    bool all = true;
+    for (int i = 0; i < at->job->terms * at->job->outputs; i++) {
+        const mha_matrix *w = &at->w[i];
+        const mha_rows rows = mha_view_rows(&w->view, NULL, w->length, w->columns);
+        all &= !w->transposed && !w->batch && mha_rows_are_cells(at->products, &rows);
+    }
+    return all;
+}
+
 /* The last tokens, if they would leave most of a vector empty and that would matter. */
 static int64_t few_tokens(const plan *at, int64_t depth) {
     const int64_t vector = at->products->vector;
     const int64_t rest = at->tokens % vector;
-    const bool near_l1 = mha_cells(at->few_products, depth) <= 1280; /* x is read again and again */
     if (at->job->x[0].transposed || at->tokens > 6 * vector)
         return 0;
-    if (at->tokens <= MHA_FEW_ROWS || (at->tokens < vector - 1 && near_l1))
+    /* The few-row kernels convert weights for free, but read x again and again, from L1 at best. */
+    const bool near_l1 = mha_cells(at->few_products, depth) <= 1280;
+    const int64_t most = weights_are_cells(at) ? vector * 2 / 3 : vector * 3 / 2;
+    if (at->tokens <= MHA_FEW_ROWS || (near_l1 && at->tokens <= most))
         return at->tokens;
     return rest <= vector / (at->few_products == at->products ? 2 : 4) ? rest : 0;
 }
 
 static void choose_steps(plan *at) {
-    at->streams = at->panel_tokens <= STREAM_TOKENS;
-    for (int i = 0; at->panel_tokens && i < at->job->terms * at->job->outputs; i++) {
-        const mha_matrix *w = &at->w[i];
-        const mha_rows rows = mha_view_rows(&w->view, NULL, w->length, w->columns);
-        at->streams &= !w->transposed && !w->batch && mha_rows_are_cells(at->products, &rows);
-    }
+    at->streams =
+        at->panel_tokens == 0 || (at->panel_tokens <= STREAM_TOKENS && weights_are_cells(at));
+    at->narrow =
+        at->streams && at->panel_tokens <= at->products->vector && !at->job->ignores_unused_x;
     at->depth_step = at->streams ? at->packed_depth : at->run;
     at->feature_step = at->panel_tokens ? MHA_STEP_FEATURES : MOST_FEATURES;
 }

@@ -115,7 +115,7 @@ static void multiply_panels(const task *t, mha_range step) {
             shares[i] =
                 mha_some_rows(ahead[i], first, ahead[i].count * (panel + 1) / panels - first);
         }
-        products->multiply(
+        (at->narrow ? products->multiply_narrow : products->multiply)(
             &(mha_product){.c = mha_reals_at(products, sums, lane),
                            .c_stride = at->stride,
                            .a = a,

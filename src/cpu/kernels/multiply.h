@@ -69,6 +69,26 @@ MHA_INLINE void update_block(const mha_product *p, vec sums[][PANEL_VECTORS], in
     }
 }
 
+/* Brings the sums of the run from `done` on into c. */
+MHA_INLINE void finish_run(const mha_product *p, vec sums[][PANEL_VECTORS], int64_t row,
+                           int64_t lane, int64_t done, int rows, int vectors) {
+    if (p->scale) {
+        const vec scale = vec_splat((real)*p->scale);
+        UNROLLED
+        for (int i = 0; i < rows; i++) {
+            UNROLLED
+            for (int j = 0; j < vectors; j++)
+                sums[i][j] *= scale;
+        }
+    }
+    if (done > 0 || p->update == MHA_ADD)
+        update_block(p, sums, row, lane, rows, vectors, MHA_ADD);
+    else if (p->update == MHA_SET)
+        update_block(p, sums, row, lane, rows, vectors, MHA_SET);
+    else
+        update_block(p, sums, row, lane, rows, vectors, MHA_RESCALE);
+}
+
 /* Cache lines that wait to be fetched. The main loop takes one a round: fetched in a burst, they
  * would stall the core as long as if nothing had been fetched. */
 #define MOST_LINES 128
@@ -113,21 +133,7 @@ MHA_INLINE void multiply_run(const mha_product *p, int64_t row, int64_t lane, in
     for (; left > 0; left--, a += a_step, b += b_stride)
         multiply_step(sums, a, a_row, b, rows, vectors, guard);
 
-    if (p->scale) {
-        const vec scale = vec_splat((real)*p->scale);
-        UNROLLED
-        for (int i = 0; i < rows; i++) {
-            UNROLLED
-            for (int j = 0; j < vectors; j++)
-                sums[i][j] *= scale;
-        }
-    }
-    if (done > 0 || p->update == MHA_ADD)
-        update_block(p, sums, row, lane, rows, vectors, MHA_ADD);
-    else if (p->update == MHA_SET)
-        update_block(p, sums, row, lane, rows, vectors, MHA_SET);
-    else
-        update_block(p, sums, row, lane, rows, vectors, MHA_RESCALE);
+    finish_run(p, sums, row, lane, done, rows, vectors);
 }
 
 MHA_INLINE void multiply_block(const mha_product *p, int64_t row, int64_t lane, int rows,
@@ -154,7 +160,7 @@ MHA_INLINE int64_t queue_runs(line_queue *queue, const mha_rows *runs, int64_t f
     return end;
 }
 
-/* All the rows of `vectors` columns, in full blocks and then in blocks of 4, 2 and 1. */
+/* All the rows of `vectors` columns, in full blocks and then in smaller ones. */
 MHA_INLINE void multiply_columns(const mha_product *p, int64_t lane, int vectors) {
     const int most = ROWS_FOR(vectors);
     line_queue queue;

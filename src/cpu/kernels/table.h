@@ -9,6 +9,12 @@
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/softmax.h"
 #include "cpu/kernels/store.h"
+#ifdef vec_interleave_low
+#include "cpu/kernels/narrow.h"
+#define NARROW_PRODUCT multiply_narrow
+#else
+#define NARROW_PRODUCT multiply
+#endif
 #if !PAIRED
 #include "cpu/kernels/gradient.h"
 #include "cpu/kernels/measure.h"
@@ -28,6 +34,7 @@ const mha_kernels KERNELS = {
     .pack_panel = pack_panel,
     .store_panel = store_panel,
     .multiply = multiply,
+    .multiply_narrow = NARROW_PRODUCT,
     .peak_loop = peak_loop,
     .few_dots = few_dots,
     .few_sums = few_sums,

@@ -11,6 +11,8 @@
  *     load_short, store_short    the first bytes of a vector, touching no others
  *   and for f32:
  *     load_bf16, store_u16, load_i8, load_f16, store_f16
+ *   and, to use narrow.h:
+ *     vec_interleave_low, vec_interleave_high, vec_broadcast_two
  *   and if PAIRED:
  *     vec_dot_pairs, vec_pair_neighbours, vec_pair_lanes, load_paired_lanes */
 #ifndef MHA_SIMD_TYPES_H
