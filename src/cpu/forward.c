@@ -241,7 +241,7 @@ mha_status mha_forward_prepare(mha_forward *job, const mha_pass *pass) {
 
     /* A task's queries and outputs should stay in L2. */
     const int64_t row_bytes = (p->dim + p->value_dim) * pass->kernels->real_size;
-    const int64_t most_rows = mha_clamp((INT64_C(192) << 10) / row_bytes, 64, MOST_TASK_ROWS);
+    const int64_t most_rows = mha_clamp((INT64_C(384) << 10) / row_bytes, 64, MOST_TASK_ROWS);
     job->task_rows =
         mha_rows_a_task(all.unsplit_rows, pass->panel_rows, most_rows, units, job->team.workers);
     job->parts = mha_max(mha_ceil_div(all.unsplit_rows, job->task_rows), all.chunks);

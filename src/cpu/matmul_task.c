@@ -130,7 +130,8 @@ static void multiply_panels(const task *t, mha_range step) {
     }
 }
 
-/* Beside panels, the step of depth varies with the number of threads, so this takes its own. */
+/* Beside wide panels, the step of depth varies with the number of threads, so this takes its own.
+ */
 static void multiply_few(const task *t, mha_range step) {
     const plan *at = t->at;
     const mha_kernels *kernels = at->kernels;
@@ -140,8 +141,7 @@ static void multiply_few(const task *t, mha_range step) {
     char *dots = t->memory + at->few_dots;
     const mha_rows totals = mha_buffer_rows(kernels, sums, stride, tokens, mha_range_length(step));
     for (mha_range depth = {0, t->depth.begin}; depth.end < t->depth.end;) {
-        depth =
-            mha_range_from(depth.end, at->panel_tokens ? at->run : at->depth_step, t->depth.end);
+        depth = mha_range_from(depth.end, at->narrow ? at->depth_step : at->run, t->depth.end);
         char *start[MOST_ADDRESSES];
         const mha_rows weights = mha_matrix_block(start, t->w, step, depth);
         const char *x = mha_reals_at(kernels, t->memory + at->few_x,

@@ -175,7 +175,7 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
     const mha_tile tile = {panel,         sweep->memory + at->scores, panel->lanes, keys, false,
                            sweep->careful};
     const int64_t skipped = keys.begin - shared->span.begin;
-    const bool reused = sweep->panel_count * pass->panel_rows >= 64;
+    const bool reused = sweep->panel_count >= 4;
     const bool loads = !shared->ready;
     char *queries = mha_sweep_part(sweep, index, at->queries);
 
