@@ -25,7 +25,17 @@ mha_status mha_set_num_threads(int threads) {
     return MHA_OK;
 }
 
+static bool has_pool(void) {
+#ifdef _OPENMP
+    return true;
+#else
+    return host_loop != NULL;
+#endif
+}
+
 int mha_get_num_threads(void) {
+    if (!has_pool())
+        return 1;
     int threads = atomic_load_explicit(&chosen_threads, memory_order_relaxed);
     if (threads > 0)
         return threads;
@@ -44,12 +54,8 @@ void mha_set_parallel_for(mha_parallel_for *function, void *context) {
 }
 
 mha_team mha_team_for(int threads, double work) {
-    if (threads == 0)
+    if (threads == 0 || !has_pool())
         threads = mha_get_num_threads();
-#ifndef _OPENMP
-    if (!host_loop)
-        threads = 1;
-#endif
     const double worthwhile = work / WORK_FOR_A_WORKER;
     const int workers = worthwhile >= threads ? threads : (int)mha_max((int)worthwhile, 1);
     return (mha_team){threads, workers, work < BRIEF_WORK * workers, false};
