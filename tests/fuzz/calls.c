@@ -91,12 +91,15 @@ static void draw_sizes(call *c) {
     c->value_dim = sometimes() ? size_up_to(9, 40) : c->dim;
 }
 
-/* Large but ordinary calls would only slow the search. */
+/* Large but ordinary calls would only slow the search. So would a vast batch of empty sequences,
+ * which needs no memory and so passes for a small input. */
 static bool is_slow(const call *c) {
-    double pairs = (double)c->heads * (double)c->queries * (double)c->keys;
+    double sequences = 1;
     for (int axis = 0; axis < c->batch.rank; axis++)
-        pairs *= (double)c->batch.at[axis];
-    return pairs > 1e5 && pairs < MHA_MAX_EXTENT;
+        sequences *= (double)c->batch.at[axis];
+    const double pairs = sequences * (double)c->heads * (double)c->queries * (double)c->keys;
+    const bool is_empty = pairs == 0 || c->dim == 0;
+    return (pairs > 1e5 && pairs < MHA_MAX_EXTENT) || (is_empty && sequences > 1e5);
 }
 
 static void draw_statistics(call *c) {

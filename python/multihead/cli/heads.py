@@ -93,4 +93,4 @@ def _texts(typed: list[str], files: list[Path]) -> dict[str, str]:
     titled = [("the text", text) for text in typed] + [(f.name, read_text(f)) for f in files]
     if len(dict(titled)) < len(titled):
         titled = [(f"{title} ({number})", text) for number, (title, text) in enumerate(titled, 1)]
-    return dict(titled)
+    return {title: text.rstrip() for title, text in titled}  # editors add newlines

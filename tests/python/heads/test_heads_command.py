@@ -72,7 +72,7 @@ def test_summary_page_and_picture(capsys, tmp_path, treebank):
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_files_from_any_editor(scores, treebank, encoding, newline):
     expected = scores("--text", TEXT, "--conllu", treebank)
-    Path("text.txt").write_text(TEXT, encoding, newline=newline)
+    Path("text.txt").write_text(f"{TEXT} \n\n", encoding, newline=newline)
     Path("saved.conllu").write_text(treebank.read_text("utf-8").strip(), encoding, newline=newline)
     assert scores("--file", "text.txt", "--conllu", "saved.conllu")["heads"] == expected["heads"]
 
