@@ -9,7 +9,7 @@
 
 #include "cpu/kernels/multiply.h"
 
-#define STREAMS 8
+#define STREAMS (LANES > 8 ? 4 : 8)
 #define GROUP_ROWS (LANES > 8 ? LANES : 8) /* and accumulators: whole vectors of results */
 #define STREAM_ROWS (GROUP_ROWS / STREAMS) /* neighbours in a group: whole cells */
 
@@ -65,7 +65,7 @@ MHA_INLINE row_ref group_row(const group *g, int64_t row, int format) {
 MHA_INLINE int64_t fetch_distance(const mha_rows *rows, int64_t a_rows) {
     const int64_t bytes = rows->columns * rows->step;
     const bool helps = STREAM_ROWS > 1 || rows->stride > bytes + 64 || a_rows > 1;
-    const int64_t count = mha_round_up(mha_ceil_div(768, mha_max(bytes, 64)), STREAM_ROWS);
+    const int64_t count = mha_round_up(mha_ceil_div(1024, mha_max(bytes, 64)), STREAM_ROWS);
     return helps && bytes <= 1024 ? count * rows->stride : 0;
 }
 
