@@ -14,8 +14,9 @@ typedef struct mha_mask_row {
 typedef struct mha_mask_index {
     mha_mask_row *rows;
     int64_t sequence, head, query; /* strides in `rows`: 0 where the mask broadcasts */
-    bool trims, adds,
-        has_holes; /* whether any row hides its first or last key, is no range, or has holes */
+    bool trims;                    /* some row hides its first or last key */
+    bool adds;                     /* some row is no range */
+    bool has_holes;                /* some row has holes */
 } mha_mask_index;
 
 mha_status mha_index_mask(mha_mask_index *index, const mha_problem *problem,

@@ -130,8 +130,7 @@ static void multiply_panels(const task *t, mha_range step) {
     }
 }
 
-/* Beside wide panels, the step of depth varies with the number of threads, so this takes its own.
- */
+/* Beside wide panels, the step of depth varies with the threads, so this takes its own. */
 static void multiply_few(const task *t, mha_range step) {
     const plan *at = t->at;
     const mha_kernels *kernels = at->kernels;

@@ -285,14 +285,10 @@ mha_softmax mha_with_sink(const mha_head *head, int64_t query_head, mha_softmax 
     return mha_softmax_merge(softmax, (mha_softmax){mha_load_number(logit, p->sinks.dtype), 1});
 }
 
-static double output_gain(const mha_problem *p) {
-    return p->dropout > 0 ? mha_dropout_gain(p->dropout) : 1;
-}
-
 void mha_finish_rows(double *factors, const mha_panel *panel, const mha_head *head,
                      const mha_softmax *softmaxes) {
     const mha_problem *p = head->pass->problem;
-    const double gain = output_gain(p);
+    const double gain = mha_dropout_gain(p->dropout);
     for (int64_t row = 0; row < panel->rows; row++) {
         const int64_t query_head = panel->head[row];
         const int64_t query = panel->query[row];
@@ -326,7 +322,7 @@ bool mha_sweep_finish(const mha_sweep *sweep, int64_t index, void *context) {
         mha_finish_rows(factors, panel, &sweep->head, softmaxes);
     } else {
         sweep->head.pass->kernels->invert_sums(factors, state_of(sweep, index).sum, panel->lanes,
-                                               output_gain(p));
+                                               mha_dropout_gain(p->dropout));
     }
     if (!sweep->with_values)
         return true;

@@ -72,8 +72,8 @@ static void softmax_step(const mha_tile *tile, const mha_softmax_state *state, v
     }
 }
 
-/* gain / sum, or 0 for a row that sees nothing. In doubles, to match mha_finish_rows() to the bit.
- */
+#if !PAIRED
+/* gain / sum, or 0 for a row that sees nothing. In doubles, for the bits of mha_finish_rows(). */
 static void invert_sums(double *factors, const void *sums, int64_t lanes, double gain) {
     for (int64_t lane = 0; lane < lanes; lane += LANES) {
         const vec sum = vec_load((const real *)sums + lane);
@@ -83,5 +83,6 @@ static void invert_sums(double *factors, const void *sums, int64_t lanes, double
         memcpy(factors + lane, &result, sizeof result);
     }
 }
+#endif
 
 #endif

@@ -39,11 +39,11 @@ const mha_kernels KERNELS = {
     .few_dots = few_dots,
     .few_sums = few_sums,
     .softmax_step = softmax_step,
-    .invert_sums = invert_sums,
 #if !PAIRED
     .store_rows = store_rows,
     .add_rows = add_rows,
     .dot_rows = dot_rows,
+    .invert_sums = invert_sums,
     .apply_rules = apply_rules,
     .drop = drop,
     .softmax_gradient = softmax_gradient,
