@@ -23,8 +23,8 @@ mha_add_objects(mha_common
 
 mha_add_objects(mha_cpu
   cpu/attention.c cpu/backward.c cpu/backward_sweep.c cpu/cores.c cpu/dispatch.c cpu/float_state.c
-  cpu/forward.c cpu/inspect.c cpu/mask.c cpu/matmul.c cpu/matmul_task.c cpu/matrix.c cpu/merge.c
-  cpu/panel.c cpu/peak.c cpu/statistics.c cpu/sweep.c cpu/threads.c
+  cpu/forward.c cpu/inspect.c cpu/keys.c cpu/mask.c cpu/matmul.c cpu/matmul_task.c cpu/matrix.c
+  cpu/merge.c cpu/panel.c cpu/peak.c cpu/statistics.c cpu/sweep.c cpu/threads.c
   layer/cache.c layer/cache_store.c layer/layer.c layer/rotary.c)
 if(MHA_USES_OPENMP)
   target_link_libraries(mha_cpu PRIVATE OpenMP::OpenMP_C)
@@ -34,7 +34,8 @@ endif()
 macro(mha_add_kernels isa arithmetic)
   set(table mha_${isa}_${arithmetic})
   mha_add_objects(${table} cpu/kernels/${isa}.c)
-  target_compile_options(${table} PRIVATE ${ARGN})
+  # The kernels order their operations to fit the registers, which GCC would otherwise undo.
+  target_compile_options(${table} PRIVATE $<$<C_COMPILER_ID:GNU>:-fno-tree-ter> ${ARGN})
   target_compile_definitions(${table} PRIVATE
     KERNELS=${table}
     UNPAIRED_KERNELS=$<IF:$<STREQUAL:${arithmetic},bf16>,mha_${isa}_f32,${table}>

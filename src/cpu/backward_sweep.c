@@ -1,6 +1,7 @@
 #include "cpu/backward_sweep.h"
 
 #include "base/memory.h"
+#include "cpu/keys.h"
 #include "cpu/scalar_softmax.h"
 
 void mha_backward_choose_tiles(mha_pass *pass) {
@@ -129,7 +130,7 @@ static void finish_key_sums(sweep *s, const mha_view *view, key_sums sums, doubl
         for (int64_t i = 0; i < rows.count; i++)
             room.scales[i] = scale;
         rows.scales = room.scales;
-        s->finite &= kernels->store_rows(
+        s->finite &= s->pass->products->store_rows(
             &rows, mha_reals_at(kernels, sums.reals, (key - keys.begin) * sums.stride), sums.stride,
             NULL);
     }
@@ -228,21 +229,21 @@ static void load_keys(sweep *s, bool reused) {
 }
 
 /* The normalizer fits only the very bits that forward had, so few rows take its few-row path. */
-static void score_again(sweep *s, int64_t index, const mha_tile *tile) {
+static void score_again(sweep *s, int64_t index, mha_tile *tile) {
     const mha_problem *p = s->problem;
     char *spare = shared_part(s, s->at->spare);
     if (has_few_rows(s)) {
         mha_key_addresses room;
-        const mha_tile by_row = {tile->panel, spare, s->pass->tile_keys, tile->keys, true, false};
+        const mha_tile by_row = {tile->panel, spare, s->pass->tile_keys, tile->keys, true,
+                                 false,       {0, 0}};
         mha_rows rows = mha_key_rows(&room, s->head, &p->k, p->dim, tile->keys);
         mha_score_few(&by_row, s->head, &rows, shared_part(s, s->at->few_queries));
         rows =
             mha_buffer_rows(s->pass->kernels, spare, by_row.stride, tile->panel->rows, rows.count);
         s->pass->kernels->pack_panel(tile->scores, tile->stride, &rows);
     } else {
-        mha_score_panel(tile, s->head,
-                        mha_skip_keys(s->pass, s->keys, false, tile->keys.begin - s->span.begin),
-                        panel_part(s, index, s->at->queries), s->ahead[0]);
+        mha_score_panel(tile, s->head, &s->keys, tile->keys.begin - s->span.begin,
+                        panel_part(s, index, s->at->queries), NULL, s->ahead[0]);
     }
     mha_apply_rules(tile, s->head, spare, shared_part(s, s->at->slopes));
 }
@@ -317,8 +318,8 @@ static void add_to_keys(const sweep *s, const mha_tile *tile, key_sums sums, con
 static void differentiate_tile(sweep *s, int64_t index, mha_range keys) {
     const mha_pass *pass = s->pass;
     const mha_panel *panel = panel_at(s, index);
-    const mha_tile tile = {panel,         shared_part(s, s->at->scores), panel->lanes, keys, false,
-                           s->at->careful};
+    mha_tile tile = {
+        panel, shared_part(s, s->at->scores), panel->lanes, keys, false, s->at->careful, {0, 0}};
     char *d_scores = shared_part(s, s->at->d_scores);
     score_again(s, index, &tile);
     differentiate_softmax(s, index, &tile);

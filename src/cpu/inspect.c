@@ -23,7 +23,8 @@ static mha_tile tile_from(const finished *f, int64_t key) {
     return (mha_tile){
         f->panel,        mha_reals_at(f->head->pass->kernels, f->weights, key * f->panel->lanes),
         f->panel->lanes, keys,
-        false,           false};
+        false,           false,
+        {0, 0}};
 }
 
 static char *row_of(const finished *f, const mha_view *view, int64_t row) {

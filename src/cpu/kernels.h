@@ -48,9 +48,10 @@ MHA_INLINE mha_rows mha_some_rows(mha_rows rows, int64_t first, int64_t count) {
 }
 
 typedef enum mha_update {
-    MHA_SET,     /* c = a b */
-    MHA_ADD,     /* c = a b + c */
-    MHA_RESCALE, /* c = a b + c * rescale[lane] */
+    MHA_SET,           /* c = a b */
+    MHA_ADD,           /* c = a b + c */
+    MHA_RESCALE_LANES, /* c = a b + c * rescale[lane] */
+    MHA_RESCALE_ROWS,  /* c = a b + c * rescale[row] */
 } mha_update;
 
 /* Which operand holds attention weights in which -0.0 marks a hidden pair. Such a term is left
@@ -86,6 +87,10 @@ typedef struct mha_product {
     mha_guard guard;
     const double *scale; /* of a b, or NULL */
     const void *rescale;
+    void *tops;       /* NULL, or for each lane a real to raise to the largest c of some rows: */
+    mha_range topped; /* these. Needs MHA_SET and a single run */
+    const struct mha_tile
+        *weights;             /* NULL, or the tile in a: its rows skip the keys they do not see */
     const mha_rows *prefetch; /* MHA_PREFETCHES of them, or NULL */
 } mha_product;
 
@@ -112,13 +117,15 @@ typedef struct mha_tile {
     int64_t stride;
     mha_range keys;
     bool by_row;
-    bool careful; /* mark hidden pairs for a guarded product */
+    bool careful;     /* mark hidden pairs for a guarded product */
+    mha_range topped; /* the keys, counted from its first, that `next_top` has met already */
 } mha_tile;
 
 /* Reals: one for each lane of a panel, or each row of a by_row tile. */
 typedef struct mha_softmax_state {
     void *top, *sum;
-    void *rescale; /* what the latest step multiplied the earlier terms by */
+    void *next_top; /* `top`, which a product may raise ahead of the step */
+    void *rescale;  /* what the latest step multiplied the earlier terms by */
 } mha_softmax_state;
 
 /* What backward knows of a tile besides its scores. */
@@ -182,9 +189,10 @@ typedef struct mha_kernels {
     void (*few_sums)(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
                      const mha_rows *rows, bool guarded);
 
-    /* rules.h. `bias` and `slopes` lie as the tile does, and may be NULL. */
+    /* rules.h. `bias` and `slopes` lie as the tile does, the bias at its own stride, or are NULL.
+     */
     void (*apply_rules)(const mha_tile *tile, const mha_problem *problem, const void *bias,
-                        void *slopes);
+                        int64_t bias_stride, void *slopes);
     void (*drop)(const mha_tile *tile, double rate, double gain);
 
     /* softmax.h. Paired kernels put the weights in `stacked`, as pack_stacked() would, if given. */
@@ -213,6 +221,10 @@ mha_status mha_kernels_for(mha_dtype dtype, const mha_kernels **kernels);
 
 MHA_INLINE char *mha_reals_at(const mha_kernels *kernels, const void *reals, int64_t index) {
     return (char *)reals + index * kernels->real_size;
+}
+
+MHA_INLINE int64_t mha_reals_in(const mha_kernels *kernels, int64_t bytes) {
+    return kernels->real == MHA_F64 ? bytes / 8 : bytes / 4;
 }
 
 MHA_INLINE double mha_get_real(const mha_kernels *kernels, const void *reals, int64_t index) {

@@ -8,6 +8,7 @@
 #include "cpu/threads.h"
 
 #define BYTES_A_TASK (INT64_C(64) << 10)
+#define MOST_TRANSPOSED_BYTES (INT64_C(1) << 20)
 
 /* Elements are compared as bits, so one scan serves every dtype. */
 
@@ -98,9 +99,16 @@ typedef struct scan {
     const mha_problem *problem;
     const mha_kernels *kernels;
     mha_mask_row *rows;
+    const mha_mask_index *index;
     int64_t heads, queries, count, rows_a_task;
     atomic_bool trims, adds, has_holes;
 } scan;
+
+static char *matrix_at(const scan *job, int64_t matrix) {
+    const mha_problem *p = job->problem;
+    return mha_view_entry(&p->mask, &p->batch, matrix / job->heads) +
+           matrix % job->heads * p->mask.head;
+}
 
 /* Looks first, so that the workers can share the flag's cache line. */
 static void raise_flag(atomic_bool *flag, bool condition) {
@@ -114,15 +122,43 @@ static void scan_rows(void *argument, int64_t task, int worker) {
     const int64_t first = task * job->rows_a_task;
     (void)worker;
     for (int64_t i = first; i < mha_min(first + job->rows_a_task, job->count); i++) {
-        const int64_t matrix = i / job->queries;
-        const char *row = mha_view_entry(&p->mask, &p->batch, matrix / job->heads) +
-                          matrix % job->heads * p->mask.head + i % job->queries * p->mask.row;
+        const char *row = matrix_at(job, i / job->queries) + i % job->queries * p->mask.row;
         const mha_mask_row summary = summarize(&p->mask, job->kernels, row, p->keys, i);
         job->rows[i] = summary;
         raise_flag(&job->trims, summary.begin > 0 || summary.end < p->keys);
         raise_flag(&job->adds, !summary.is_range);
         raise_flag(&job->has_holes, summary.has_holes);
     }
+}
+
+static void transpose_rows(void *argument, int64_t task, int worker) {
+    const scan *job = argument;
+    const mha_problem *p = job->problem;
+    const mha_mask_index *index = job->index;
+    const int64_t parts = mha_ceil_div(p->queries, MHA_MAX_LANES);
+    const mha_range queries =
+        mha_range_from(task % parts * MHA_MAX_LANES, MHA_MAX_LANES, p->queries);
+    const mha_rows rows =
+        mha_view_rows(&p->mask, matrix_at(job, task / parts) + queries.begin * p->mask.row,
+                      mha_range_length(queries), p->keys);
+    (void)worker;
+    job->kernels->pack_panel(mha_reals_at(job->kernels, index->transposed,
+                                          task / parts * index->matrix_stride + queries.begin),
+                             index->key_stride, &rows);
+}
+
+/* Panels would each transpose their part of the mask. Returns the bytes in which to do that once
+ * for all, or 0 if it does not pay. */
+static int64_t transposed_bytes(const scan *job) {
+    const mha_problem *p = job->problem;
+    const int64_t matrices = job->count / job->queries;
+    const int64_t bytes =
+        mha_size_product(mha_size_product(matrices, p->keys),
+                         mha_padded_stride(job->kernels, p->queries) * job->kernels->real_size);
+    const bool fits_panels = p->mask.row && p->group == 1 && p->queries > MHA_FEW_ROWS &&
+                             !p->q_starts.given && !p->kv_starts.given;
+    const bool is_shared = mha_size_product(p->batch.count, p->heads) / 4 >= matrices;
+    return fits_panels && is_shared && bytes <= MOST_TRANSPOSED_BYTES ? bytes : 0;
 }
 
 mha_status mha_index_mask(mha_mask_index *index, const mha_problem *problem,
@@ -137,12 +173,16 @@ mha_status mha_index_mask(mha_mask_index *index, const mha_problem *problem,
 
     scan job = {.problem = problem,
                 .kernels = kernels,
+                .index = index,
                 .heads = mask->head ? problem->heads : 1,
                 .queries = mask->row ? problem->queries : 1};
     job.count = mha_size_product(by_sequence ? problem->batch.count : 1, job.heads * job.queries);
     char *memory = NULL;
-    MHA_TRY(mha_scratch(MHA_SCRATCH_MASK, mha_size_product(job.count, sizeof *job.rows), &memory));
-    job.rows = (mha_mask_row *)memory;
+    const int64_t transposed = transposed_bytes(&job);
+    int64_t bytes = transposed;
+    const int64_t rows = mha_reserve(&bytes, job.count, sizeof *job.rows);
+    MHA_TRY(mha_scratch(MHA_SCRATCH_MASK, bytes, &memory));
+    job.rows = (mha_mask_row *)(memory + rows);
 
     const int64_t row_bytes = problem->keys * mha_element_size(mask->dtype) + 256;
     job.rows_a_task = mha_ceil_div(BYTES_A_TASK, row_bytes);
@@ -155,5 +195,14 @@ mha_status mha_index_mask(mha_mask_index *index, const mha_problem *problem,
                               .trims = job.trims,
                               .adds = job.adds,
                               .has_holes = job.has_holes};
+    if (transposed && index->adds) {
+        index->transposed = memory;
+        index->queries = job.queries;
+        index->key_stride = mha_padded_stride(kernels, job.queries);
+        index->matrix_stride = problem->keys * index->key_stride;
+        mha_parallel(mha_team_for(problem->threads, 2.0 * (double)transposed),
+                     job.count / job.queries * mha_ceil_div(job.queries, MHA_MAX_LANES),
+                     transpose_rows, &job);
+    }
     return MHA_OK;
 }

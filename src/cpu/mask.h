@@ -17,6 +17,10 @@ typedef struct mha_mask_index {
     bool trims;                    /* some row hides its first or last key */
     bool adds;                     /* some row is no range */
     bool has_holes;                /* some row has holes */
+
+    /* NULL, or a small mask that many heads read, as reals that lie as [matrix][key][query]. */
+    char *transposed;
+    int64_t queries, key_stride, matrix_stride;
 } mha_mask_index;
 
 mha_status mha_index_mask(mha_mask_index *index, const mha_problem *problem,
@@ -26,6 +30,14 @@ MHA_INLINE const mha_mask_row *mha_mask_row_at(const mha_mask_index *index, cons
                                                int64_t head, int64_t query) {
     return index->rows + s->index * index->sequence + head * index->head +
            (s->first_query + query) * index->query;
+}
+
+MHA_INLINE const char *mha_transposed_mask_at(const mha_mask_index *index,
+                                              const mha_kernels *kernels, const mha_sequence *s,
+                                              int64_t head, int64_t query, int64_t key) {
+    const int64_t matrix = (s->index * index->sequence + head * index->head) / index->queries;
+    return mha_reals_at(kernels, index->transposed,
+                        matrix * index->matrix_stride + key * index->key_stride + query);
 }
 
 /* A row's range among the keys of its own sequence. */

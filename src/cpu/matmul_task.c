@@ -126,7 +126,7 @@ static void multiply_panels(const task *t, mha_range step) {
                            .depth = mha_cells(products, mha_range_length(t->depth)),
                            .update = t->is_first ? MHA_SET : MHA_ADD,
                            .guard = t->careful ? MHA_GUARD_ZEROS_OF_A : MHA_UNGUARDED,
-                           .prefetch = shares});
+                           .prefetch = 1 ? shares : NULL});
     }
 }
 
@@ -161,7 +161,7 @@ static void store_step(task *t, mha_range step) {
     const char *bias = t->bias ? mha_reals_at(kernels, t->bias, done) : NULL;
     char *start[MOST_ADDRESSES];
     mha_rows rows = mha_matrix_block(start, t->y, t->tokens, step);
-    t->finite &= (t->y->transposed ? kernels->store_rows : at->products->store_panel)(
+    t->finite &= (t->y->transposed ? at->products->store_rows : at->products->store_panel)(
         &rows, sums_of(t, step), at->stride, bias);
     if (mha_range_is_empty(t->few))
         return;

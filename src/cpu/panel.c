@@ -4,6 +4,19 @@
 #include "base/memory.h"
 #include "base/status.h"
 
+/* Along a slanted edge, a panel wastes half its width in keys for each row. That matters if rows
+ * see few keys, as the middle one tells. */
+static bool has_short_slants(const mha_pass *pass) {
+    const mha_problem *p = pass->problem;
+    const int64_t few = 500;
+    if (p->left < MHA_UNLIMITED || p->right < MHA_UNLIMITED)
+        return mha_min(p->keys - p->queries / 2, p->left + p->right) < few || p->q_starts.given;
+    if (!pass->mask.trims || !pass->mask.query)
+        return false;
+    const mha_mask_row *middle = &pass->mask.rows[p->queries / 2];
+    return middle->end - middle->begin < few;
+}
+
 mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem) {
     pass->problem = problem;
     MHA_TRY(mha_kernels_for(problem->dtype, &pass->products));
@@ -13,11 +26,8 @@ mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem) {
     pass->hides_pairs =
         problem->mask.given || problem->left < MHA_UNLIMITED || problem->right < MHA_UNLIMITED;
     MHA_TRY(mha_index_mask(&pass->mask, problem, pass->kernels));
-    /* Along a slanted edge, a panel wastes half its width in keys for each row. */
-    const bool slants = problem->left < MHA_UNLIMITED || problem->right < MHA_UNLIMITED ||
-                        (pass->mask.trims && pass->mask.query);
     pass->panel_rows =
-        slants && problem->keys <= 4096 ? mha_min(pass->kernels->panel, 32) : pass->kernels->panel;
+        has_short_slants(pass) ? mha_min(pass->kernels->panel, 32) : pass->kernels->panel;
     /* A tile's keys and values should be few enough to fetch ahead. */
     pass->tile_keys = problem->dim + problem->value_dim > 128 ? 128 : 256;
     /* Data that fits in L2 is likely there. For small heads, fetching costs so large a share that
@@ -92,7 +102,8 @@ static void describe_ranges(mha_panel *panel, const mha_head *head) {
         panel->begin[lane] = (int32_t)keys.begin;
         panel->end[lane] = (int32_t)keys.end;
     }
-    panel->seen = panel->clear = (mha_range){0, s.valid_keys};
+    panel->seen = (mha_range){0, s.valid_keys};
+    panel->clear = (mha_range){0, s.valid_keys};
     panel->reads_mask = panel->has_holes = false;
     if (!by_position && !head->pass->mask.trims) {
         panel->reads_mask = head->pass->mask.adds;
@@ -174,90 +185,6 @@ mha_range mha_panel_keys(const mha_panel *panel, const mha_head *head, mha_range
     return keys;
 }
 
-MHA_INLINE mha_rows rows_from(char **start, const mha_panel *panel, const mha_head *head,
-                              const mha_view *view, int64_t first_column, int64_t columns) {
-    char *const origin = mha_query_row(head->pass->problem, view, &head->sequence, 0, 0) +
-                         first_column * view->column;
-    const int64_t head_stride = view->head;
-    mha_rows rows =
-        mha_view_rows(view, origin + panel->head[0] * head_stride + panel->query[0] * view->row,
-                      panel->rows, columns);
-    if (panel->consecutive)
-        return rows;
-    for (int64_t row = 0; row < rows.count; row++)
-        start[row] = origin + panel->head[row] * head_stride + panel->query[row] * rows.stride;
-    rows.list = start;
-    return rows;
-}
-
-mha_rows mha_panel_rows(char **start, const mha_panel *panel, const mha_head *head,
-                        const mha_view *view, int64_t columns) {
-    return rows_from(start, panel, head, view, 0, columns);
-}
-
-mha_rows mha_panel_key_columns(char **start, const mha_panel *panel, const mha_head *head,
-                               const mha_view *view, mha_range keys) {
-    return rows_from(start, panel, head, view, head->sequence.first_key + keys.begin,
-                     mha_range_length(keys));
-}
-
-MHA_INLINE mha_rows find_keys(char **start, const mha_head *head, const mha_view *view,
-                              int64_t columns, mha_range keys) {
-    const mha_problem *p = head->pass->problem;
-    const int64_t count = mha_range_length(keys);
-    mha_rows rows = mha_view_rows(view, view->data, count, columns);
-    for (int64_t done = 0; done < count;) {
-        const int64_t key = keys.begin + done;
-        const int64_t end =
-            p->block_table.given ? mha_min(done + p->page_size - key % p->page_size, count) : count;
-        rows.first = mha_key_row(p, view, &head->sequence, head->kv_head, key);
-        if (done == 0 && end == count)
-            break;
-        rows.list = start;
-        for (int64_t i = 0; done < end; i++)
-            start[done++] = rows.first + i * rows.stride;
-    }
-    return rows;
-}
-
-mha_rows mha_key_rows(mha_key_addresses *room, const mha_head *head, const mha_view *view,
-                      int64_t columns, mha_range keys) {
-    const mha_problem *p = head->pass->problem;
-    if (view->dtype != MHA_I8)
-        return find_keys(room->start, head, view, columns, keys);
-    mha_rows rows =
-        find_keys(room->start, head, view == &p->k ? &p->k_scales : &p->v_scales, 1, keys);
-    for (int64_t i = 0; i < rows.count; i++) {
-        float scale;
-        memcpy(&scale, mha_row_start(&rows, i), sizeof scale);
-        room->scales[i] = scale;
-    }
-    rows = find_keys(room->start, head, view, columns, keys);
-    rows.scales = room->scales;
-    return rows;
-}
-
-int64_t mha_key_buffer_bytes(const mha_pass *pass, int64_t columns) {
-    return pass->tile_keys * mha_padded_stride(pass->kernels, columns) * pass->kernels->real_size;
-}
-
-mha_operand mha_key_operand(const mha_pass *pass, const mha_rows *rows, bool across_rows,
-                            bool reused, void *buffer) {
-    const mha_kernels *products = pass->products;
-    const int64_t cell = products->real_size;
-    const bool in_place = mha_rows_are_cells(products, rows) && !(products->paired && across_rows);
-    /* Rows that lie a large power of two apart fall into few sets of the CPU's cache. */
-    const bool scattered = rows->stride % (across_rows ? 512 : 1024) == 0;
-    mha_operand operand = {rows->first, rows->stride, cell};
-    if (!in_place || (reused && scattered)) {
-        const int64_t stride = mha_padded_stride(
-            products, across_rows ? rows->columns : mha_cells(products, rows->columns));
-        (across_rows ? products->pack_stacked : products->pack_rows)(buffer, stride, rows);
-        operand = (mha_operand){buffer, stride * cell, cell};
-    }
-    return across_rows ? (mha_operand){operand.cells, cell, operand.row} : operand;
-}
-
 void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head) {
     const mha_problem *p = head->pass->problem;
     char *start[MHA_MAX_LANES];
@@ -265,24 +192,39 @@ void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head)
     head->pass->products->pack_panel(cells, panel->lanes, &rows);
 }
 
-void mha_score_panel(const mha_tile *tile, const mha_head *head, mha_operand keys,
-                     const void *queries, mha_rows prefetch[MHA_PREFETCHES]) {
+/* Whether a rule does more to the panel's dot products than hide those outside its ranges. */
+MHA_INLINE bool changes_scores(const mha_panel *panel, const mha_problem *p) {
+    return panel->reads_mask || p->softcap > 0 || p->alibi.given;
+}
+
+void mha_score_panel(mha_tile *tile, const mha_head *head, const mha_operand *keys, int64_t skipped,
+                     const void *queries, void *next_top, mha_rows prefetch[MHA_PREFETCHES]) {
     const mha_problem *p = head->pass->problem;
     const mha_kernels *products = head->pass->products;
     char *start[MHA_MAX_LANES];
-    if (tile->panel->reads_mask && p->mask.row && p->queries * p->keys > 128 * 128) {
+    if (tile->panel->reads_mask && p->mask.row && !head->pass->mask.transposed &&
+        p->queries * p->keys > 128 * 128) {
         prefetch[1] = mha_panel_key_columns(start, tile->panel, head, &p->mask, tile->keys);
     }
-    products->multiply(&(mha_product){.c = tile->scores,
-                                      .c_stride = tile->stride,
-                                      .a = keys,
-                                      .b = queries,
-                                      .b_stride = tile->panel->lanes,
-                                      .rows = mha_range_length(tile->keys),
-                                      .lanes = tile->panel->lanes,
-                                      .depth = mha_cells(products, p->dim),
-                                      .scale = &p->scale,
-                                      .prefetch = prefetch});
+    const mha_range clear = mha_range_overlap(tile->panel->clear, tile->keys);
+    const bool finds_tops = next_top && !changes_scores(tile->panel, p) &&
+                            mha_cells(products, p->dim) <= MHA_RUN_CELLS &&
+                            !mha_range_is_empty(clear);
+    if (finds_tops)
+        tile->topped = (mha_range){clear.begin - tile->keys.begin, clear.end - tile->keys.begin};
+    products->multiply(
+        &(mha_product){.c = tile->scores,
+                       .tops = finds_tops ? next_top : NULL,
+                       .topped = tile->topped,
+                       .c_stride = tile->stride,
+                       .a = {keys->cells + skipped * keys->row, keys->row, keys->step},
+                       .b = queries,
+                       .b_stride = tile->panel->lanes,
+                       .rows = mha_range_length(tile->keys),
+                       .lanes = tile->panel->lanes,
+                       .depth = mha_cells(products, p->dim),
+                       .scale = &p->scale,
+                       .prefetch = prefetch});
 }
 
 void mha_pack_few_queries(void *cells, const mha_panel *panel, const mha_head *head) {
@@ -304,15 +246,22 @@ void mha_score_few(const mha_tile *tile, const mha_head *head, const mha_rows *k
 void mha_apply_rules(const mha_tile *tile, const mha_head *head, void *room, void *slopes) {
     const mha_problem *p = head->pass->problem;
     const mha_kernels *kernels = head->pass->kernels;
-    if (tile->panel->reads_mask) {
+    const mha_mask_index *index = &head->pass->mask;
+    if (mha_range_length(tile->topped) == mha_range_length(tile->keys))
+        return;
+    const mha_panel *panel = tile->panel;
+    const char *bias = panel->reads_mask ? room : NULL;
+    int64_t stride = tile->stride;
+    if (bias && !tile->by_row && panel->consecutive && index->transposed) {
+        bias = mha_transposed_mask_at(index, kernels, &head->sequence, panel->head[0],
+                                      panel->query[0], tile->keys.begin);
+        stride = index->key_stride;
+    } else if (bias) {
         char *start[MHA_MAX_LANES];
-        const mha_rows mask = mha_panel_key_columns(start, tile->panel, head, &p->mask, tile->keys);
-        if (tile->by_row)
-            kernels->pack_rows(room, tile->stride, &mask);
-        else
-            kernels->pack_panel(room, tile->stride, &mask);
+        const mha_rows mask = mha_panel_key_columns(start, panel, head, &p->mask, tile->keys);
+        (tile->by_row ? kernels->pack_rows : kernels->pack_panel)(room, stride, &mask);
     }
-    kernels->apply_rules(tile, p, tile->panel->reads_mask ? room : NULL, slopes);
+    kernels->apply_rules(tile, p, bias, stride, slopes);
 }
 
 const void *mha_stack_tile(const mha_pass *pass, const mha_tile *tile, const void *reals,

@@ -1,5 +1,5 @@
-/* The steps that forward, backward and inspection share: describing a panel of query rows, finding
- * the rows of a tile of keys, and scoring the one against the other.
+/* The steps that forward, backward and inspection share: describing a panel of query rows, and
+ * scoring it against a tile of keys.
  *
  * The rows of a KV head are numbered query * group + (head within the group), so the heads that
  * share keys lie side by side in a panel, and read those keys together. */
@@ -52,45 +52,43 @@ MHA_INLINE mha_range mha_whole_cells(const mha_pass *pass, mha_range keys) {
 /* The keys of `tile` that are worth scoring: maybe none. Pairs of keys stay whole. */
 mha_range mha_panel_keys(const mha_panel *panel, const mha_head *head, mha_range tile);
 
-/* `columns` of the panel's rows in a view like q, or in one like the mask, from `first_key` on. */
-mha_rows mha_panel_rows(char **start, const mha_panel *panel, const mha_head *head,
-                        const mha_view *view, int64_t columns);
-mha_rows mha_panel_key_columns(char **start, const mha_panel *panel, const mha_head *head,
-                               const mha_view *view, mha_range keys);
-
-/* Room for the addresses of a tile's rows. */
-typedef struct mha_key_addresses {
-    char *start[MHA_MAX_TILE_KEYS];
-    double scales[MHA_MAX_TILE_KEYS];
-} mha_key_addresses;
-
-/* The rows of `keys` in k, v or a view like them. */
-mha_rows mha_key_rows(mha_key_addresses *room, const mha_head *head, const mha_view *view,
-                      int64_t columns, mha_range keys);
-
-/* Keys or values as the broadcast operand, summed along each row or else across the rows. They
- * are read in place if the dtype allows, unless `reused` often enough to repay a tidy copy. */
-mha_operand mha_key_operand(const mha_pass *pass, const mha_rows *rows, bool across_rows,
-                            bool reused, void *buffer);
-
-/* The same operand, from `keys` keys further on. */
-MHA_INLINE mha_operand mha_skip_keys(const mha_pass *pass, mha_operand operand, bool across_rows,
-                                     int64_t keys) {
-    operand.cells +=
-        across_rows ? mha_cells(pass->products, keys) * operand.step : keys * operand.row;
-    return operand;
+/* `columns` of the panel's rows in a view like q or the mask, from `first_column` on. */
+MHA_INLINE mha_rows mha_panel_columns(char **start, const mha_panel *panel, const mha_head *head,
+                                      const mha_view *view, int64_t first_column, int64_t columns) {
+    char *const origin = mha_query_row(head->pass->problem, view, &head->sequence, 0, 0) +
+                         first_column * view->column;
+    const int64_t head_stride = view->head;
+    mha_rows rows =
+        mha_view_rows(view, origin + panel->head[0] * head_stride + panel->query[0] * view->row,
+                      panel->rows, columns);
+    if (panel->consecutive)
+        return rows;
+    for (int64_t row = 0; row < rows.count; row++)
+        start[row] = origin + panel->head[row] * head_stride + panel->query[row] * rows.stride;
+    rows.list = start;
+    return rows;
 }
 
-/* Bytes of the buffer that mha_key_operand() may need. */
-int64_t mha_key_buffer_bytes(const mha_pass *pass, int64_t columns);
+MHA_INLINE mha_rows mha_panel_rows(char **start, const mha_panel *panel, const mha_head *head,
+                                   const mha_view *view, int64_t columns) {
+    return mha_panel_columns(start, panel, head, view, 0, columns);
+}
+
+MHA_INLINE mha_rows mha_panel_key_columns(char **start, const mha_panel *panel,
+                                          const mha_head *head, const mha_view *view,
+                                          mha_range keys) {
+    return mha_panel_columns(start, panel, head, view, head->sequence.first_key + keys.begin,
+                             mha_range_length(keys));
+}
 
 /* Transposes the panel's queries into cells, for mha_score_panel(). */
 void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head);
 
-/* Scaled dot products of a panel's queries with the keys of a [key][lane] tile. Meanwhile it
+/* Scaled dot products of a panel's queries with the keys of a [key][lane] tile. It counts
+ * the keys from the `skipped` one on, and raises `next_top`, if given, where it can. Meanwhile it
  * fetches `prefetch`, whose last entry gives way to the tile's part of a large mask. */
-void mha_score_panel(const mha_tile *tile, const mha_head *head, mha_operand keys,
-                     const void *queries, mha_rows prefetch[MHA_PREFETCHES]);
+void mha_score_panel(mha_tile *tile, const mha_head *head, const mha_operand *keys, int64_t skipped,
+                     const void *queries, void *next_top, mha_rows prefetch[MHA_PREFETCHES]);
 
 /* The same two steps for few rows and a [row][key] tile. */
 void mha_pack_few_queries(void *cells, const mha_panel *panel, const mha_head *head);

@@ -2,6 +2,7 @@
 
 #include "attention/dropout.h"
 #include "base/memory.h"
+#include "cpu/keys.h"
 
 mha_sweep_layout mha_sweep_layout_for(const mha_pass *pass, int64_t panels) {
     const mha_problem *p = pass->problem;
@@ -14,6 +15,7 @@ mha_sweep_layout mha_sweep_layout_for(const mha_pass *pass, int64_t panels) {
     at.queries = mha_reserve(&at.panel_bytes, mha_whole_vectors(kernels, p->dim), row_bytes);
     at.outputs = mha_reserve(&at.panel_bytes, mha_whole_vectors(kernels, p->value_dim), row_bytes);
     at.top = mha_reserve(&at.panel_bytes, 1, row_bytes);
+    at.next_top = mha_reserve(&at.panel_bytes, 1, row_bytes);
     at.sum = mha_reserve(&at.panel_bytes, 1, row_bytes);
     at.rescale = mha_reserve(&at.panel_bytes, 1, row_bytes);
     at.scores = mha_reserve(&at.bytes, 1, tile_bytes);
@@ -35,9 +37,9 @@ void mha_sweep_rows(mha_sweep *sweep, int64_t first, int64_t count) {
 
 static mha_softmax_state state_of(const mha_sweep *sweep, int64_t index) {
     const mha_sweep_layout *at = sweep->layout;
-    return (mha_softmax_state){mha_sweep_part(sweep, index, at->top),
-                               mha_sweep_part(sweep, index, at->sum),
-                               mha_sweep_part(sweep, index, at->rescale)};
+    return (mha_softmax_state){
+        mha_sweep_part(sweep, index, at->top), mha_sweep_part(sweep, index, at->sum),
+        mha_sweep_part(sweep, index, at->next_top), mha_sweep_part(sweep, index, at->rescale)};
 }
 
 static void reset_softmax(const mha_sweep *sweep, int64_t index) {
@@ -46,6 +48,7 @@ static void reset_softmax(const mha_sweep *sweep, int64_t index) {
     const int64_t lanes = mha_sweep_panel(sweep, index)->lanes;
     for (int64_t lane = 0; lane < lanes; lane++) {
         mha_set_real(&kernels, state.top, lane, -INFINITY);
+        mha_set_real(&kernels, state.next_top, lane, -INFINITY);
         mha_set_real(&kernels, state.sum, lane, 0);
     }
 }
@@ -53,7 +56,7 @@ static void reset_softmax(const mha_sweep *sweep, int64_t index) {
 static void clear_outputs(const mha_sweep *sweep, int64_t index) {
     const mha_pass *pass = sweep->head.pass;
     const mha_panel *panel = mha_sweep_panel(sweep, index);
-    const int64_t count = (sweep->by_row ? panel->rows : panel->lanes) *
+    const int64_t count = (sweep->row_outputs ? panel->rows : panel->lanes) *
                           mha_whole_vectors(pass->kernels, pass->problem->value_dim);
     memset(mha_sweep_part(sweep, index, sweep->layout->outputs), 0,
            (size_t)(count * pass->kernels->real_size));
@@ -102,7 +105,8 @@ static void sweep_few_rows(const mha_sweep *sweep) {
                                MHA_MAX_TILE_KEYS,
                                mha_panel_keys(panel, head, span),
                                true,
-                               sweep->careful};
+                               sweep->careful,
+                               {0, 0}};
         if (mha_range_is_empty(tile.keys))
             continue;
         mha_key_addresses room;
@@ -165,6 +169,37 @@ static void look_past_panel(lookahead *next, const mha_sweep *sweep, int64_t ind
             mha_panel_rows(next->outputs, panel, &sweep->head, &p->out, p->value_dim);
 }
 
+/* Either way round, each output has the same terms in the same order. */
+MHA_INLINE void add_values(const mha_sweep *sweep, int64_t index, const mha_tile *tile,
+                           const void *weights, mha_operand values, bool is_first,
+                           const mha_rows *prefetch) {
+    const mha_kernels *products = sweep->head.pass->products;
+    const int64_t columns = sweep->head.pass->problem->value_dim;
+    const int64_t cell = products->real_size;
+    const bool by_row = sweep->row_outputs;
+    const bool slants =
+        tile->keys.begin < tile->panel->clear.begin || tile->keys.end > tile->panel->clear.end;
+    const int64_t lanes = by_row ? mha_whole_vectors(products, columns) : tile->panel->lanes;
+    products->multiply(
+        &(mha_product){.c = mha_sweep_part(sweep, index, sweep->layout->outputs),
+                       .c_stride = lanes,
+                       .a = by_row ? (mha_operand){weights, cell, tile->stride * cell} : values,
+                       .b = by_row ? values.cells : weights,
+                       .b_stride = by_row ? mha_reals_in(products, values.step) : tile->stride,
+                       .rows = by_row ? tile->panel->rows : columns,
+                       .lanes = lanes,
+                       .depth = mha_cells(products, mha_range_length(tile->keys)),
+                       .update = is_first ? MHA_SET
+                                 : by_row ? MHA_RESCALE_ROWS
+                                          : MHA_RESCALE_LANES,
+                       .rescale = state_of(sweep, index).rescale,
+                       .guard = !sweep->careful ? MHA_UNGUARDED
+                                : by_row        ? MHA_GUARD_A
+                                                : MHA_GUARD_B,
+                       .weights = by_row && slants ? tile : NULL,
+                       .prefetch = prefetch});
+}
+
 static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_range keys,
                    bool is_first) {
     const mha_head *head = &sweep->head;
@@ -172,8 +207,8 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
     const mha_problem *p = pass->problem;
     const mha_sweep_layout *at = sweep->layout;
     const mha_panel *panel = mha_sweep_panel(sweep, index);
-    const mha_tile tile = {panel,         sweep->memory + at->scores, panel->lanes, keys, false,
-                           sweep->careful};
+    mha_tile tile = {panel, sweep->memory + at->scores, panel->lanes, keys, false, sweep->careful,
+                     {0, 0}};
     const int64_t skipped = keys.begin - shared->span.begin;
     const bool reused = sweep->panel_count >= 4;
     const bool loads = !shared->ready;
@@ -203,26 +238,19 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
     if (is_first)
         mha_pack_queries(queries, panel, head);
 
-    mha_score_panel(&tile, head, mha_skip_keys(pass, shared->keys, false, skipped), queries,
+    mha_score_panel(&tile, head, &shared->keys, skipped, queries, state_of(sweep, index).next_top,
                     next.while_scoring);
     const void *weights = weigh_tile(sweep, index, &tile);
     if (!sweep->with_values)
         return;
     if (loads)
-        shared->values = mha_key_operand(pass, &values, true, reused, sweep->memory + at->values);
-    pass->products->multiply(
-        &(mha_product){.c = mha_sweep_part(sweep, index, at->outputs),
-                       .c_stride = panel->lanes,
-                       .a = mha_skip_keys(pass, shared->values, true, skipped),
-                       .b = weights,
-                       .b_stride = tile.stride,
-                       .rows = p->value_dim,
-                       .lanes = panel->lanes,
-                       .depth = mha_cells(pass->products, mha_range_length(keys)),
-                       .update = is_first ? MHA_SET : MHA_RESCALE,
-                       .rescale = state_of(sweep, index).rescale,
-                       .guard = sweep->careful ? MHA_GUARD_B : MHA_UNGUARDED,
-                       .prefetch = next.while_summing});
+        shared->values =
+            sweep->row_outputs
+                ? mha_key_vectors(pass, &values, sweep->panel_count >= 2,
+                                  sweep->memory + at->values)
+                : mha_key_operand(pass, &values, true, reused, sweep->memory + at->values);
+    add_values(sweep, index, &tile, weights, mha_skip_keys(pass, shared->values, true, skipped),
+               is_first, next.while_summing);
 }
 
 static void sweep_panels(const mha_sweep *sweep) {
@@ -254,7 +282,26 @@ static void sweep_panels(const mha_sweep *sweep) {
             clear_outputs(sweep, index);
 }
 
+/* The product with the values can have either the rows or the columns across its lanes. Empty
+ * lanes are waste, and a single vector of them is slow. Rows need no transpose at the end. */
+static bool prefers_row_outputs(const mha_sweep *sweep) {
+    const mha_pass *pass = sweep->head.pass;
+    if (sweep->panel_count == 0)
+        return false;
+    const mha_panel *last = mha_sweep_panel(sweep, sweep->panel_count - 1);
+    const int64_t before = (sweep->panel_count - 1) * pass->panel_rows;
+    const int64_t least = pass->kernels->vector * 3 / 2;
+    const int64_t columns = pass->problem->value_dim;
+    const int64_t by_rows =
+        (before + last->rows) * mha_max(mha_whole_vectors(pass->kernels, columns), least);
+    const int64_t by_lanes = (before + mha_max(last->lanes, least)) * columns;
+    const bool wins_ties =
+        mha_range_length(last->seen) <= 128 || last->lanes < pass->kernels->panel;
+    return by_rows < by_lanes + wins_ties;
+}
+
 void mha_sweep_run(mha_sweep *sweep, mha_sweep_result *take, void *context) {
+    sweep->row_outputs = sweep->by_row || prefers_row_outputs(sweep);
     for (sweep->careful = false;; sweep->careful = true) {
         if (sweep->by_row)
             sweep_few_rows(sweep);
@@ -269,12 +316,11 @@ void mha_sweep_run(mha_sweep *sweep, mha_sweep_result *take, void *context) {
 }
 
 bool mha_sweep_store(const mha_sweep *sweep, int64_t index, const mha_rows *rows) {
-    const mha_kernels *kernels = sweep->head.pass->kernels;
+    const mha_kernels *kernels = sweep->head.pass->products;
     const char *outputs = mha_sweep_part(sweep, index, sweep->layout->outputs);
-    if (sweep->by_row)
+    if (sweep->row_outputs)
         return kernels->store_rows(rows, outputs, mha_whole_vectors(kernels, rows->columns), NULL);
-    return sweep->head.pass->products->store_panel(rows, outputs,
-                                                   mha_sweep_panel(sweep, index)->lanes, NULL);
+    return kernels->store_panel(rows, outputs, mha_sweep_panel(sweep, index)->lanes, NULL);
 }
 
 mha_softmax mha_with_sink(const mha_head *head, int64_t query_head, mha_softmax softmax) {

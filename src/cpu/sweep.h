@@ -15,7 +15,7 @@ typedef struct mha_sweep_layout {
     int64_t bytes;
     int64_t panels, scores, spare, keys, values;
     int64_t per_panel, panel_bytes; /* where the panels' own parts start, and the size of each */
-    int64_t queries, outputs, top, sum, rescale; /* inside such a part */
+    int64_t queries, outputs, top, next_top, sum, rescale; /* inside such a part */
 } mha_sweep_layout;
 
 mha_sweep_layout mha_sweep_layout_for(const mha_pass *pass, int64_t panels);
@@ -26,7 +26,8 @@ typedef struct mha_sweep {
     char *memory;
     mha_range keys; /* the part of the keys to cover */
     int64_t panel_count;
-    bool by_row;        /* one panel of few rows, whose outputs lie as [row][column] */
+    bool by_row;        /* one panel of few rows, whose scores lie as [row][key] */
+    bool row_outputs;   /* outputs lie as [row][column], not [column][lane]. Set by the run */
     bool with_values;   /* false if only the softmax is wanted */
     bool careful;       /* keep NaN behind hidden pairs out, at some cost */
     char *kept;         /* NULL, or room for each panel's scores as [key][lane] */

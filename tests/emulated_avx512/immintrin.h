@@ -4,6 +4,7 @@
 #include_next <immintrin.h>
 #define MHA_EMULATED_IMMINTRIN_H
 
+#include <math.h>
 #include <string.h>
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -74,6 +75,33 @@ EMULATED __m512i emulated_narrow_two(__m512 high, __m512 low) {
     return result;
 }
 
+/* As the instruction has it, even NaN becomes 0 at a power of -inf. */
+static inline double emulated_scale(double x, double power) {
+    return power == -INFINITY ? 0 : x * exp2(power);
+}
+
+/* Defines an operation on each lane `x` of one vector and `y` of another. */
+#define EMULATE_LANES(name, vector, lane, expression)                                              \
+    EMULATED vector name(vector a, vector b) {                                                     \
+        for (size_t i = 0; i < sizeof a / sizeof(lane); i++) {                                     \
+            const double x = a[i], y = b[i];                                                       \
+            (void)y;                                                                               \
+            a[i] = (lane)(expression);                                                             \
+        }                                                                                          \
+        return a;                                                                                  \
+    }
+
+EMULATE_LANES(emulated_round_ps, __m512, float, nearbyint(x))
+EMULATE_LANES(emulated_round_pd, __m512d, double, nearbyint(x))
+EMULATE_LANES(emulated_scale_ps, __m512, float, emulated_scale(x, y))
+EMULATE_LANES(emulated_scale_pd, __m512d, double, emulated_scale(x, y))
+
+#undef _mm512_roundscale_ps
+#undef _mm512_roundscale_pd
+#define _mm512_roundscale_ps(x, rounding) emulated_round_ps(x, x)
+#define _mm512_roundscale_pd(x, rounding) emulated_round_pd(x, x)
+#define _mm512_scalef_ps emulated_scale_ps
+#define _mm512_scalef_pd emulated_scale_pd
 #undef _mm512_cvtps_ph
 #define _mm512_maskz_loadu_epi8 emulated_load_bytes
 #define _mm512_mask_storeu_epi8 emulated_store_bytes

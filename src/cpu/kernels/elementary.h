@@ -35,38 +35,68 @@ MHA_INLINE vec polynomial(const real *terms, int count, vec x) {
     return sum;
 }
 
-/* exp(x) = power * 2^fraction, for x <= 0. Where exp(x) is subnormal, power is exactly 0. */
+#define LOG2_E ((real)1.4426950408889634)
+
+/* For x <= 0, exp(x) = scaled_up(2^fraction, power): exactly 0 where that would be subnormal. */
+#ifdef vec_scale_by_power
+MHA_INLINE vec split_exp(vec x, vec *fraction) {
+    const vec power = vec_round(x * LOG2_E);
+    *fraction = x * LOG2_E - power; /* NaN at -inf, which the scaling still turns into 0 */
+    return power;
+}
+#define scaled_up vec_scale_by_power
+#else
 MHA_INLINE vec split_exp(vec x, vec *fraction) {
     /* Adding this rounds to an integer, and leaves it in the low bits as a biased exponent. */
     const real rounder = (real)(INT64_C(3) << (FRACTION_BITS - 1)) + EXPONENT_BIAS;
-    const vec log2_e = vec_splat((real)1.4426950408889634);
     x = vec_max(vec_splat((real)(-EXPONENT_BIAS * 0.6931471805599453)), x);
-    const vec rounded = vec_fma(x, log2_e, vec_splat(rounder));
-    *fraction = vec_fma(x, log2_e, rounder - rounded);
+    const vec rounded = vec_fma(x, vec_splat(LOG2_E), vec_splat(rounder));
+    *fraction = vec_fma(x, vec_splat(LOG2_E), rounder - rounded);
     return (vec)((uvec)rounded << FRACTION_BITS);
 }
+#define scaled_up(value, power) ((value) * (power))
+#endif
 
-MHA_INLINE vec exp_from(const real *terms, int count, vec x) {
-    vec fraction;
-    const vec power = split_exp(x, &fraction);
-    return vec_fma(polynomial(terms, count, fraction), fraction * power, power);
+/* A step at a time for all the vectors, so that each has the others to wait behind. */
+#define MOST_EXPONENTIALS 8
+MHA_INLINE void exp_each(const real *terms, int count, vec *x, int vectors) {
+    vec fraction[MOST_EXPONENTIALS], sum[MOST_EXPONENTIALS];
+    UNROLLED
+    for (int i = 0; i < vectors; i++) {
+        x[i] = split_exp(x[i], &fraction[i]);
+        sum[i] = vec_splat(terms[count - 1]);
+    }
+    UNROLLED
+    for (int term = count - 2; term >= 0; term--) {
+        UNROLLED
+        for (int i = 0; i < vectors; i++)
+            sum[i] = vec_fma(sum[i], fraction[i], vec_splat(terms[term]));
+    }
+    UNROLLED
+    for (int i = 0; i < vectors; i++)
+        x[i] = scaled_up(vec_fma(sum[i], fraction[i], vec_splat(1)), x[i]);
 }
 
 MHA_INLINE vec vec_exp(vec x) {
-    return exp_from(TERMS(exp_terms), x);
+    exp_each(TERMS(exp_terms), &x, 1);
+    return x;
 }
 
-/* For a result that becomes a cell. A bf16 is rounded by up to 4e-3, so there 1e-4 will do. */
-MHA_INLINE vec vec_exp_for_cells(vec x) {
+/* For results that become cells. A bf16 is rounded by up to 4e-3, so there 1e-4 will do. */
+MHA_INLINE void exp_each_for_cells(vec *x, int vectors) {
     static const real short_terms[] = {0.69328293F, 0.24221096F, 0.05500893F};
-    return PAIRED ? exp_from(TERMS(short_terms), x) : vec_exp(x);
+    if (PAIRED)
+        exp_each(TERMS(short_terms), x, vectors);
+    else
+        exp_each(TERMS(exp_terms), x, vectors);
 }
 
 /* From m = exp(-2|x|) - 1, which keeps its relative precision near 0. */
 MHA_INLINE vec vec_tanh(vec x) {
     vec fraction;
     const vec power = split_exp(vec_abs(x) * -2, &fraction);
-    const vec m = vec_fma(polynomial(TERMS(tanh_terms), fraction) * fraction, power, power - 1);
+    const vec m = scaled_up(polynomial(TERMS(tanh_terms), fraction) * fraction, power) +
+                  (scaled_up(vec_splat(1), power) - 1);
     return vec_select(SIGN_BIT, x, m / (m + 2));
 }
 

@@ -6,6 +6,7 @@
 #define MHA_KERNELS_MULTIPLY_H
 
 #include "cpu/kernels/convert.h"
+#include "cpu/kernels/fetch.h"
 
 #if PAIRED
 #define multiply_add vec_dot_pairs
@@ -18,9 +19,9 @@ typedef ivec element_bits;
 #endif
 
 /* A narrow block needs more rows than others to hide the latency of the multiply-add. */
-#define NARROW_ROWS (PAIRED ? 12 : 8)
+#define NARROW_ROWS 12
 #define ROWS_FOR(vectors)                                                                          \
-    ((vectors) == 1 ? NARROW_ROWS : (vectors) < PANEL_VECTORS ? 8 : MICRO_ROWS)
+    ((vectors) == 1 ? (PAIRED ? 12 : 8) : (vectors) < PANEL_VECTORS ? 8 : MICRO_ROWS)
 
 /* `value`, with zeros where `weights` is marked as hidden. */
 MHA_INLINE vec unless_hidden(vec weights, vec value) {
@@ -51,22 +52,45 @@ MHA_INLINE void update_block(const mha_product *p, vec sums[][PANEL_VECTORS], in
                              int64_t lane, int rows, int vectors, mha_update update) {
     const int64_t stride = p->c_stride;
     real *c = (real *)p->c + row * stride + lane;
+    const real *rescale = p->rescale;
     vec factors[PANEL_VECTORS];
     UNROLLED
     for (int64_t j = 0; j < vectors; j++)
-        factors[j] = update == MHA_RESCALE ? vec_load((const real *)p->rescale + lane + j * LANES)
-                                           : vec_zero();
+        factors[j] =
+            update == MHA_RESCALE_LANES ? vec_load(rescale + lane + j * LANES) : vec_zero();
     UNROLLED
     for (int i = 0; i < rows; i++, c += stride) {
         UNROLLED
         for (int64_t j = 0; j < vectors; j++) {
             real *to = c + j * LANES;
-            vec_store(to, update == MHA_SET ? sums[i][j]
-
+            const vec factor =
+                update == MHA_RESCALE_ROWS ? vec_splat(rescale[row + i]) : factors[j];
+            vec_store(to, update == MHA_SET   ? sums[i][j]
                           : update == MHA_ADD ? sums[i][j] + vec_load(to)
-                                              : vec_fma(vec_load(to), factors[j], sums[i][j]));
+                                              : vec_fma(vec_load(to), factor, sums[i][j]));
         }
     }
+}
+
+MHA_INLINE void raise_to_block(const mha_product *p, vec sums[][PANEL_VECTORS], int64_t row,
+                               int64_t lane, int rows, int vectors) {
+    real *tops = (real *)p->tops + lane;
+    vec top[PANEL_VECTORS];
+    UNROLLED
+    for (int64_t j = 0; j < vectors; j++)
+        top[j] = vec_load(tops + j * LANES);
+    const bool all = row >= p->topped.begin && row + rows <= p->topped.end;
+    UNROLLED
+    for (int i = 0; i < rows; i++) {
+        if (!all && (row + i < p->topped.begin || row + i >= p->topped.end))
+            continue;
+        UNROLLED
+        for (int j = 0; j < vectors; j++)
+            top[j] = vec_max(top[j], sums[i][j]);
+    }
+    UNROLLED
+    for (int64_t j = 0; j < vectors; j++)
+        vec_store(tops + j * LANES, top[j]);
 }
 
 /* Brings the sums of the run from `done` on into c. */
@@ -81,21 +105,32 @@ MHA_INLINE void finish_run(const mha_product *p, vec sums[][PANEL_VECTORS], int6
                 sums[i][j] *= scale;
         }
     }
+    if (p->tops)
+        raise_to_block(p, sums, row, lane, rows, vectors);
     if (done > 0 || p->update == MHA_ADD)
         update_block(p, sums, row, lane, rows, vectors, MHA_ADD);
     else if (p->update == MHA_SET)
         update_block(p, sums, row, lane, rows, vectors, MHA_SET);
+    else if (p->update == MHA_RESCALE_ROWS)
+        update_block(p, sums, row, lane, rows, vectors, MHA_RESCALE_ROWS);
     else
-        update_block(p, sums, row, lane, rows, vectors, MHA_RESCALE);
+        update_block(p, sums, row, lane, rows, vectors, MHA_RESCALE_LANES);
 }
 
-/* Cache lines that wait to be fetched. The main loop takes one a round: fetched in a burst, they
- * would stall the core as long as if nothing had been fetched. */
-#define MOST_LINES 128
-typedef struct line_queue {
-    int64_t count;
-    const char *lines[MOST_LINES];
-} line_queue;
+/* The cells of a tile's keys, a single run, that any of these rows sees. */
+MHA_INLINE mha_range seen_cells(const mha_tile *tile, int64_t row, int rows) {
+    int32_t begin = INT32_MAX, end = 0;
+    UNROLLED
+    for (int i = 0; i < rows; i++) {
+        begin = tile->panel->begin[row + i] < begin ? tile->panel->begin[row + i] : begin;
+        end = tile->panel->end[row + i] > end ? tile->panel->end[row + i] : end;
+    }
+    const mha_range keys = mha_range_overlap((mha_range){begin, end}, tile->keys);
+    if (mha_range_is_empty(keys))
+        return (mha_range){0, 0};
+    return (mha_range){(keys.begin - tile->keys.begin) >> PAIRED,
+                       (keys.end - tile->keys.begin + PAIRED) >> PAIRED};
+}
 
 MHA_INLINE void multiply_run(const mha_product *p, int64_t row, int64_t lane, int64_t done,
                              int rows, int vectors, mha_guard guard, line_queue *queue) {
@@ -109,105 +144,88 @@ MHA_INLINE void multiply_run(const mha_product *p, int64_t row, int64_t lane, in
     const int64_t a_row = p->a.row;
     const int64_t a_step = p->a.step;
     const int64_t b_stride = p->b_stride;
-    const char *a = p->a.cells + row * a_row + done * a_step;
-    const real *b = (const real *)p->b + lane + done * b_stride;
-    int64_t left = mha_min(p->depth - done, MHA_RUN_CELLS);
-    if (queue && queue->count) {
-        const char *const *line = queue->lines;
-        const char *const *end = line + queue->count;
-        for (; end - line > left / 2; line++)
+    const mha_range cells = p->weights ? seen_cells(p->weights, row, rows)
+                                       : mha_range_from(done, MHA_RUN_CELLS, p->depth);
+    const char *a = p->a.cells + row * a_row + cells.begin * a_step;
+    const real *b = (const real *)p->b + lane + cells.begin * b_stride;
+    int64_t steps = mha_range_length(cells);
+    if (queue && queue->next < queue->end) {
+        const char **line = queue->next;
+        const char **end = queue->next = line + mha_min(queue->quota, queue->end - line);
+        for (; end - line > steps; line++)
             __builtin_prefetch(*line, 0, 1);
-        for (; line < end; line++, left -= 2) {
+        steps -= end - line;
+        for (; line < end; line++, a += a_step, b += b_stride) {
             __builtin_prefetch(*line, 0, 1);
-            UNROLLED
-            for (int i = 0; i < 2; i++, a += a_step, b += b_stride)
-                multiply_step(sums, a, a_row, b, rows, vectors, guard);
-        }
-        queue->count = 0;
-    }
-    for (; rows * vectors >= 8 && left >= 2; left -= 2) {
-        UNROLLED
-        for (int i = 0; i < 2; i++, a += a_step, b += b_stride)
             multiply_step(sums, a, a_row, b, rows, vectors, guard);
+        }
     }
-    for (; left > 0; left--, a += a_step, b += b_stride)
+    // U
+    for (; steps > 0; steps--, a += a_step, b += b_stride)
         multiply_step(sums, a, a_row, b, rows, vectors, guard);
-
     finish_run(p, sums, row, lane, done, rows, vectors);
 }
 
-MHA_INLINE void multiply_block(const mha_product *p, int64_t row, int64_t lane, int rows,
-                               int vectors, mha_guard guard, line_queue *queue) {
-    int64_t done = 0;
-    do {
+/* The blocks from `row` up to `end`. */
+MHA_INLINE void multiply_blocks(const mha_product *p, int64_t row, int64_t end, int64_t lane,
+                                int rows, int vectors, mha_guard guard, line_queue *queue) {
+    for (int64_t done = 0; row < end;) {
         multiply_run(p, row, lane, done, rows, vectors, guard, queue);
         done += MHA_RUN_CELLS;
-    } while (done < p->depth);
-}
-
-/* Queues up to `count` runs from `first` on, and returns where it stopped. */
-MHA_INLINE int64_t queue_runs(line_queue *queue, const mha_rows *runs, int64_t first,
-                              int64_t count) {
-    const int64_t end = mha_min(first + count, runs->count);
-    const int64_t bytes = runs->step <= 8 ? runs->columns * runs->step : 0;
-    int64_t queued = queue->count;
-    for (int64_t run = first; run < end; run++) {
-        const char *start = mha_row_start(runs, run);
-        for (int64_t offset = 0; offset < bytes && queued < MOST_LINES; offset += 64)
-            queue->lines[queued++] = start + offset;
-    }
-    queue->count = queued;
-    return end;
-}
-
-/* All the rows of `vectors` columns, in full blocks and then in smaller ones. */
-MHA_INLINE void multiply_columns(const mha_product *p, int64_t lane, int vectors) {
-    const int most = ROWS_FOR(vectors);
-    line_queue queue;
-    queue.count = 0;
-    int64_t fetched[MHA_PREFETCHES] = {0};
-    int64_t quota[MHA_PREFETCHES];
-    UNROLLED
-    for (int i = 0; i < MHA_PREFETCHES; i++) {
-        const int64_t runs = lane == 0 && p->prefetch ? p->prefetch[i].count : 0;
-        quota[i] = runs ? mha_ceil_div(runs * most, p->rows) : 0;
-    }
-    for (int64_t row = 0; row < p->rows;) {
-        UNROLLED
-        for (int i = 0; i < MHA_PREFETCHES; i++)
-            if (quota[i])
-                fetched[i] = queue_runs(&queue, &p->prefetch[i], fetched[i], quota[i]);
-        const int64_t left = p->rows - row;
-        /* 4 + 4 is quicker than 6 + 2, as small blocks wait on their own sums. */
-        if (left >= most && (most != 6 || (left != 8 && left != 9))) {
-            multiply_block(p, row, lane, most, vectors, MHA_UNGUARDED, &queue);
-            row += most;
-        } else if (most > 8 && left >= 8) {
-            multiply_block(p, row, lane, 8, vectors, MHA_UNGUARDED, &queue);
-            row += 8;
-        } else if (most > 5 && left == 5) {
-            multiply_block(p, row, lane, 5, vectors, MHA_UNGUARDED, NULL);
-            row += 5;
-        } else if (left >= 4) {
-            multiply_block(p, row, lane, 4, vectors, MHA_UNGUARDED, &queue);
-            row += 4;
-        } else if (left == 3) {
-            multiply_block(p, row, lane, 3, vectors, MHA_UNGUARDED, NULL);
-            row += 3;
-        } else {
-            multiply_block(p, row, lane, 1, vectors, MHA_UNGUARDED, NULL);
-            row += 1;
+        if (done >= p->depth) {
+            done = 0;
+            row += rows;
         }
     }
+}
+
+/* Each shape of block is a function of its own. Inlined side by side, they make GCC spill sums. */
+typedef void block_function(const mha_product *p, int64_t row, int64_t end, int64_t lane,
+                            line_queue *queue);
+
+#define DEFINE_BLOCK(rows, vectors)                                                                \
+    static __attribute__((nonnull)) void blocks_##rows##_by_##vectors(                             \
+        const mha_product *p, int64_t row, int64_t end, int64_t lane, line_queue *queue) {         \
+        multiply_blocks(p, row, end, lane, rows, vectors, MHA_UNGUARDED, queue);                   \
+    }
+#define LIST_BLOCK(rows, vectors) [(vectors) - 1][rows] = blocks_##rows##_by_##vectors,
+#define UP_TO_4(X, vectors) X(1, vectors) X(2, vectors) X(3, vectors) X(4, vectors)
+#define UP_TO_6(X, vectors) UP_TO_4(X, vectors) X(5, vectors) X(6, vectors)
+#define UP_TO_8(X, vectors) UP_TO_6(X, vectors) X(7, vectors) X(8, vectors)
+#if PANEL_VECTORS == 4
+#define EACH_BLOCK(X) UP_TO_8(X, 1) X(12, 1) UP_TO_8(X, 2) UP_TO_8(X, 3) UP_TO_6(X, 4)
+#elif MICRO_ROWS == 6
+#define EACH_BLOCK(X) UP_TO_8(X, 1) UP_TO_6(X, 2)
+#else
+#define EACH_BLOCK(X) UP_TO_8(X, 1) UP_TO_4(X, 2)
+#endif
+
+EACH_BLOCK(DEFINE_BLOCK)
+static block_function *const blocks[PANEL_VECTORS][NARROW_ROWS + 1] = {EACH_BLOCK(LIST_BLOCK)};
+
+/* All the rows of `vectors` columns. */
+MHA_INLINE void multiply_columns(const mha_product *p, int64_t lane, int vectors,
+                                 line_queue *queue) {
+    block_function *const *by_rows = blocks[vectors - 1];
+    const int most = ROWS_FOR(vectors);
+    /* Small blocks wait on their own sums, so the last two share their rows evenly. */
+    int64_t rest = p->rows % most;
+    if (rest && (rest < 4 || rest > 8) && p->rows > most && rest + most <= 16)
+        rest += most;
+    const int64_t whole = p->rows - rest;
+    const int64_t second = rest > mha_min(most, 8) ? rest / 2 : 0;
+    if (whole)
+        by_rows[most](p, 0, whole, lane, queue);
+    if (rest)
+        by_rows[rest - second](p, whole, p->rows - second, lane, queue);
+    if (second)
+        by_rows[second](p, p->rows - second, p->rows, lane, queue);
 }
 
 static __attribute__((noinline)) void multiply_guarded(const mha_product *p) {
     for (int64_t lane = 0; lane < p->lanes; lane += LANES) {
-        int64_t row = 0;
-        for (; row + 4 <= p->rows; row += 4)
-            multiply_block(p, row, lane, 4, 1, p->guard, NULL);
-        for (; row < p->rows; row++)
-            multiply_block(p, row, lane, 1, 1, p->guard, NULL);
+        multiply_blocks(p, 0, p->rows & -4, lane, 4, 1, p->guard, NULL);
+        multiply_blocks(p, p->rows & -4, p->rows, lane, 1, 1, p->guard, NULL);
     }
 }
 
@@ -217,18 +235,28 @@ static void multiply(const mha_product *p) {
         multiply_guarded(p);
         return;
     }
-    for (int64_t lane = 0; lane < p->lanes; lane += (int64_t)PANEL_VECTORS * LANES) {
-        const int64_t vectors = (p->lanes - lane) / LANES;
-        if (vectors >= PANEL_VECTORS)
-            multiply_columns(p, lane, PANEL_VECTORS);
+    const char *lines[MOST_LINES];
+    line_queue queue = {lines, lines, 0};
+    for (int i = 0; p->prefetch && i < MHA_PREFETCHES; i++)
+        queue.end = list_lines(queue.end, lines + MOST_LINES, &p->prefetch[i]);
+    if (queue.end > lines)
+        queue.quota = 1 + (queue.end - lines) * MICRO_ROWS * PANEL_VECTORS * LANES *
+                              mha_min(p->depth, MHA_RUN_CELLS) / (p->rows * p->lanes * p->depth);
+    int64_t vectors = 0;
+    for (int64_t lane = 0; lane < p->lanes; lane += vectors * LANES) {
+        /* 3 + 2 is quicker than 4 + 1, as a single vector waits on loads. */
+        const int64_t left = (p->lanes - lane) / LANES;
+        vectors = PANEL_VECTORS > 2 && left == 5 ? 3 : mha_min(left, PANEL_VECTORS);
+        if (vectors == PANEL_VECTORS)
+            multiply_columns(p, lane, PANEL_VECTORS, &queue);
 #if PANEL_VECTORS > 2
         else if (vectors == 3)
-            multiply_columns(p, lane, 3);
+            multiply_columns(p, lane, 3, &queue);
         else if (vectors == 2)
-            multiply_columns(p, lane, 2);
+            multiply_columns(p, lane, 2, &queue);
 #endif
         else
-            multiply_columns(p, lane, 1);
+            multiply_columns(p, lane, 1, &queue);
     }
 }
 

@@ -57,21 +57,48 @@ MHA_INLINE int64_t whole_blocks_end(int64_t columns) {
     return steps_back ? mha_round_up(columns, VECTOR_ELEMENTS) : columns;
 }
 
-/* The LANES rows from `first` on. Those past the last one repeat it. */
-MHA_INLINE void find_lanes(row_ref *lanes, const mha_rows *rows, int64_t first, int format) {
-    UNROLLED
-    for (int i = 0; i < LANES; i++)
-        lanes[i] = row_at(rows, mha_min(first + i, rows->count - 1), format);
+/* LANES rows that are transposed together. Those past the last one repeat it. */
+typedef struct lane_rows {
+    bool regular; /* they lie a stride apart, and only the first is listed */
+    int64_t count;
+    row_ref each[LANES];
+} lane_rows;
+
+MHA_INLINE bool are_regular(const mha_rows *rows, int64_t first, int format) {
+    return format != SCATTERED && format != MHA_I8 && !rows->list && first + LANES <= rows->count &&
+           rows->columns >= VECTOR_ELEMENTS;
 }
 
-MHA_INLINE void pack_block(real *cells, int64_t stride, const mha_rows *rows, const row_ref *lanes,
-                           int64_t column, bool whole, int format) {
+MHA_INLINE void find_lanes(lane_rows *lanes, const mha_rows *rows, int64_t first, bool regular,
+                           int format) {
+    lanes->regular = regular;
+    lanes->count = rows->count - first;
+    const int listed = regular ? 1 : LANES;
+    UNROLLED
+    for (int i = 0; i < listed; i++)
+        lanes->each[i] = row_at(rows, mha_min(first + i, rows->count - 1), format);
+}
+
+/* The row of a lane, given that of the lane before. */
+MHA_INLINE row_ref next_lane(const lane_rows *lanes, const mha_rows *rows, int lane,
+                             row_ref before) {
+    if (!lanes->regular || lane == 0)
+        return lanes->each[lane];
+    before.start += rows->stride;
+    __asm__("" : "+r"(before.start)); /* or the compiler keeps all the addresses, and spills them */
+    return before;
+}
+
+MHA_INLINE void pack_block(real *cells, int64_t stride, const mha_rows *rows,
+                           const lane_rows *lanes, int64_t column, bool whole, int format) {
     vec block[LANES];
+    row_ref row = {0};
     UNROLLED
     for (int i = 0; i < LANES; i++) {
-        block[i] = load_cells(rows, lanes[i], column, whole, format);
+        row = next_lane(lanes, rows, i, row);
+        block[i] = load_cells(rows, row, column, whole, format);
         /* The CPU finds no stream in a walk down columns. */
-        fetch_past(lanes[i].start, column, 16 * rows->stride, format);
+        fetch_past(row.start, column, 16 * rows->stride, format);
     }
     vec_transpose(block);
     UNROLLED
@@ -80,18 +107,25 @@ MHA_INLINE void pack_block(real *cells, int64_t stride, const mha_rows *rows, co
             vec_store(cells + (column / CELL_ELEMENTS + i) * stride, block[i]);
 }
 
+MHA_INLINE void pack_lanes(real *cells, int64_t stride, const mha_rows *rows, int64_t first,
+                           bool regular, int format) {
+    const int64_t end = whole_blocks_end(rows->columns);
+    lane_rows lanes;
+    find_lanes(&lanes, rows, first, regular, format);
+    int64_t column = 0;
+    for (; column + VECTOR_ELEMENTS <= end; column += VECTOR_ELEMENTS)
+        pack_block(cells + first, stride, rows, &lanes,
+                   mha_min(column, rows->columns - VECTOR_ELEMENTS), true, format);
+    if (column < rows->columns)
+        pack_block(cells + first, stride, rows, &lanes, column, false, format);
+}
+
 MHA_INLINE void pack_panel_as(real *cells, int64_t stride, const mha_rows rows, int format) {
-    const int64_t end = whole_blocks_end(rows.columns);
-    for (int64_t first = 0; first < rows.count; first += LANES) {
-        row_ref lanes[LANES];
-        find_lanes(lanes, &rows, first, format);
-        int64_t column = 0;
-        for (; column + VECTOR_ELEMENTS <= end; column += VECTOR_ELEMENTS)
-            pack_block(cells + first, stride, &rows, lanes,
-                       mha_min(column, rows.columns - VECTOR_ELEMENTS), true, format);
-        if (column < rows.columns)
-            pack_block(cells + first, stride, &rows, lanes, column, false, format);
-    }
+    int64_t first = 0;
+    for (; are_regular(&rows, first, format); first += LANES)
+        pack_lanes(cells, stride, &rows, first, true, format);
+    for (; first < rows.count; first += LANES)
+        pack_lanes(cells, stride, &rows, first, false, format);
 }
 
 static void pack_panel(void *cells, int64_t stride, const mha_rows *rows) {

@@ -26,6 +26,13 @@ MHA_INLINE void apply_alibi(real *scores, const strip s, const mha_panel *panel)
                                          __builtin_convertvector((i32vec)distance, vec)));
 }
 
+MHA_INLINE void apply_bias(real *scores, const strip s, const real *bias, int64_t stride) {
+    const int64_t step = s.by_row ? s.step : stride;
+    bias += s.by_row ? s.row * stride : s.row;
+    for (int64_t i = 0, at = s.offset; i < s.count; i++, at += s.step, bias += step)
+        vec_store(scores + at, mha_add_bias(vec_load(scores + at), vec_load(bias)));
+}
+
 /* Hides what lies outside each row's range, in the vectors [from, to) of a strip. */
 MHA_INLINE void apply_ranges(real *scores, const strip s, const mha_tile *tile, int64_t from,
                              int64_t to) {
@@ -42,7 +49,7 @@ MHA_INLINE void apply_ranges(real *scores, const strip s, const mha_tile *tile, 
 
 /* Backward also wants the `slopes` of the softcap. */
 static void apply_rules(const mha_tile *tile, const mha_problem *problem, const void *bias,
-                        void *slopes) {
+                        int64_t bias_stride, void *slopes) {
     real *scores = tile->scores;
     const mha_range clear = mha_range_overlap(tile->panel->clear, tile->keys);
     int64_t clear_from = 0;
@@ -61,9 +68,8 @@ static void apply_rules(const mha_tile *tile, const mha_problem *problem, const 
             apply_softcap(scores, s, problem->softcap, slopes);
         if (problem->alibi.given)
             apply_alibi(scores, s, tile->panel);
-        for (int64_t i = 0, at = s.offset; bias && i < s.count; i++, at += s.step)
-            vec_store(scores + at,
-                      mha_add_bias(vec_load(scores + at), vec_load((const real *)bias + at)));
+        if (bias)
+            apply_bias(scores, s, bias, bias_stride);
         apply_ranges(scores, s, tile, 0, clear_from);
         apply_ranges(scores, s, tile, clear_to, s.count);
     }

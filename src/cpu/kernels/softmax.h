@@ -4,71 +4,122 @@
 
 #include "cpu/kernels/strip.h"
 
-MHA_INLINE vec top_score(const real *scores, const strip *s, vec top) {
-    vec tops[4] = {top, top, top, top};
-    int64_t i = 0;
-    for (; i + 4 <= s->count; i += 4) {
+/* Vectors in flight: enough to hide the latency of exp, and few enough for the registers. */
+#define BATCH (PANEL_VECTORS * 2)
+
+/* Raises the tops of `width` neighbouring strips to their scores. */
+MHA_INLINE void raise_tops(vec *tops, const real *scores, const strip *s, int64_t left, int width) {
+    const int depth = BATCH / 2 / width;
+    vec partial[BATCH / 2];
+    UNROLLED
+    for (int i = 0; i < BATCH / 2; i++)
+        partial[i] = tops[i % width];
+    for (; left >= depth; left -= depth, scores += depth * s->step) {
         UNROLLED
-        for (int j = 0; j < 4; j++)
-            tops[j] = vec_max(tops[j], vec_load(scores + (i + j) * s->step));
+        for (int64_t i = 0; i < BATCH / 2; i++)
+            partial[i] =
+                vec_max(partial[i], vec_load(scores + i / width * s->step + i % width * LANES));
     }
-    for (; i < s->count; i++)
-        tops[0] = vec_max(tops[0], vec_load(scores + i * s->step));
-    top = vec_max(vec_max(tops[0], tops[1]), vec_max(tops[2], tops[3]));
-    return s->by_row ? vec_splat(vec_max_lane(top)) : top;
+    for (; left > 0; left--, scores += s->step) {
+        UNROLLED
+        for (int64_t i = 0; i < width; i++)
+            partial[i] = vec_max(partial[i], vec_load(scores + i * LANES));
+    }
+    UNROLLED
+    for (int i = 0; i < BATCH / 2; i++)
+        tops[i % width] = vec_max(tops[i % width], partial[i]);
 }
 
-/* Turns `count` vectors, from number `first` on, into exp(score - shift), and adds them to the sum
- * in order. */
-MHA_INLINE vec exponentiate(real *scores, real *cells, int64_t step, int64_t first, int count,
-                            vec shift, vec sum, bool careful) {
-    vec terms[4] = {0};
+/* Turns `depth` vectors of each strip, from number `first` on, into exp(score - shift), and adds
+ * them to the sums in order. */
+MHA_INLINE void exponentiate(real *scores, real *cells, int64_t step, int64_t first, int depth,
+                             int width, const vec *shifts, vec *sums, bool stacks, bool careful) {
+    vec terms[BATCH] = {0};
+    (void)cells;
+    scores += first * step;
     UNROLLED
-    for (int i = 0; i < count; i++) {
-        const vec score = vec_load(scores + (first + i) * step);
-        const vec term = vec_exp_for_cells(score - shift);
-        terms[i] = careful ? mark_hidden(score, term) : term;
-        sum += term;
+    for (int64_t i = 0; i < depth * width; i++)
+        terms[i] = vec_load(scores + i / width * step + i % width * LANES) - shifts[i % width];
+    exp_each_for_cells(terms, depth * width);
+    UNROLLED
+    for (int64_t i = 0; i < depth * width; i++) {
+        real *score = scores + i / width * step + i % width * LANES;
+        sums[i % width] += terms[i];
+        if (careful)
+            terms[i] = mark_hidden(vec_load(score), terms[i]);
+        if (!stacks)
+            vec_store(score, terms[i]);
     }
 #if PAIRED
-    if (cells) {
-        UNROLLED
-        for (int i = 0; i < count; i += 2)
-            vec_store(cells + (first / 2 + i / 2) * step, vec_pair_lanes(terms[i], terms[i + 1]));
-        return sum;
+    UNROLLED
+    for (int64_t i = 0; i < (depth + 1) / 2 * width; i++) {
+        const int64_t upper = i / width * 2 * width + i % width;
+        if (stacks)
+            vec_store(cells + (first / 2 + i / width) * step + i % width * LANES,
+                      vec_pair_lanes(terms[upper], terms[upper + width]));
     }
 #endif
-    (void)cells;
-    UNROLLED
-    for (int i = 0; i < count; i++)
-        vec_store(scores + (first + i) * step, terms[i]);
-    return sum;
 }
 
-/* One step of the online softmax: scores become exp(score - top), for the top so far. */
+MHA_INLINE void step_strips(const mha_tile *tile, const mha_softmax_state *state, void *stacked,
+                            int64_t index, int width, bool stacks, bool careful) {
+    const strip s = strip_at(tile, index);
+    real *scores = (real *)tile->scores + s.offset;
+    real *cells = stacks ? (real *)stacked + s.offset : NULL;
+    vec tops[PANEL_VECTORS], shifts[PANEL_VECTORS], sums[PANEL_VECTORS];
+    UNROLLED
+    for (int64_t j = 0; j < width; j++)
+        tops[j] = strip_reals(&s, (real *)state->next_top + j * LANES);
+    if (tile->topped.begin > 0)
+        raise_tops(tops, scores, &s, tile->topped.begin, width);
+    raise_tops(tops, scores + tile->topped.end * s.step, &s, s.count - tile->topped.end, width);
+    if (s.by_row)
+        tops[0] = vec_splat(vec_max_lane(tops[0]));
+    UNROLLED
+    for (int64_t j = 0; j < width; j++) {
+        real *top = (real *)state->top + j * LANES;
+        strip_set_reals(&s, (real *)state->rescale + j * LANES,
+                        mha_softmax_rescale(strip_reals(&s, top), tops[j]));
+        strip_set_reals(&s, top, tops[j]);
+        strip_set_reals(&s, (real *)state->next_top + j * LANES, tops[j]);
+        shifts[j] = mha_softmax_shift(tops[j]);
+        sums[j] = vec_zero();
+    }
+    const int depth = careful ? 2 : BATCH / width;
+    int64_t i = 0;
+    for (; i + depth <= s.count; i += depth)
+        exponentiate(scores, cells, s.step, i, depth, width, shifts, sums, stacks, careful);
+    for (; depth > 2 && i + 2 <= s.count; i += 2)
+        exponentiate(scores, cells, s.step, i, 2, width, shifts, sums, stacks, careful);
+    if (i < s.count)
+        exponentiate(scores, cells, s.step, i, 1, width, shifts, sums, stacks, careful);
+    UNROLLED
+    for (int64_t j = 0; j < width; j++) {
+        real *sum = (real *)state->sum + j * LANES;
+        strip_set_reals(&s, sum,
+                        vec_fma(strip_reals(&s, sum),
+                                strip_reals(&s, (real *)state->rescale + j * LANES),
+                                s.by_row ? vec_splat(vec_sum_lanes(sums[j])) : sums[j]));
+    }
+}
+
+/* One step of the online softmax: scores become exp(score - top), for the top so far. Strips go
+ * side by side, so that the tile is read in order. */
 static void softmax_step(const mha_tile *tile, const mha_softmax_state *state, void *stacked) {
-    const bool careful = tile->careful;
-    for (int64_t index = 0; index < strip_count(tile); index++) {
-        const strip s = strip_at(tile, index);
-        real *scores = (real *)tile->scores + s.offset;
-        real *cells = stacked ? (real *)stacked + s.offset : NULL;
-        const vec old_top = strip_reals(&s, state->top);
-        const vec top = top_score(scores, &s, old_top);
-        const vec shift = mha_softmax_shift(top);
-        const vec rescale = mha_softmax_rescale(old_top, top);
-        vec sum = vec_zero();
-        int64_t i = 0;
-        for (; !careful && i + 4 <= s.count; i += 4)
-            sum = exponentiate(scores, cells, s.step, i, 4, shift, sum, false);
-        for (; i + 2 <= s.count; i += 2)
-            sum = exponentiate(scores, cells, s.step, i, 2, shift, sum, careful);
-        if (i < s.count)
-            sum = exponentiate(scores, cells, s.step, i, 1, shift, sum, careful);
-        if (s.by_row)
-            sum = vec_splat(vec_sum_lanes(sum));
-        strip_set_reals(&s, state->top, top);
-        strip_set_reals(&s, state->rescale, rescale);
-        strip_set_reals(&s, state->sum, vec_fma(strip_reals(&s, state->sum), rescale, sum));
+    const int64_t count = strip_count(tile);
+    int64_t index = 0;
+    const bool stacks = PAIRED && stacked;
+    if (!tile->by_row && !tile->careful && stacks == PAIRED) {
+        for (; index + PANEL_VECTORS <= count; index += PANEL_VECTORS)
+            step_strips(tile, state, stacked, index, PANEL_VECTORS, PAIRED, false);
+        for (; PANEL_VECTORS > 2 && index + 2 <= count; index += 2)
+            step_strips(tile, state, stacked, index, 2, PAIRED, false);
+    }
+    for (; index < count; index++) {
+        if (tile->careful)
+            step_strips(tile, state, stacked, index, 1, stacks, true);
+        else
+            step_strips(tile, state, stacked, index, 1, stacks, false);
     }
 }
 

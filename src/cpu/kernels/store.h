@@ -15,7 +15,7 @@ MHA_INLINE vec finished_column(const mha_rows *rows, const real *reals, int64_t 
 }
 
 /* Paired kernels round first, and so have half as much to transpose. */
-MHA_INLINE ivec store_block(const mha_rows *rows, const row_ref *lanes, const real *reals,
+MHA_INLINE ivec store_block(const mha_rows *rows, const lane_rows *lanes, const real *reals,
                             int64_t stride, int64_t column, vec scales, const real *bias,
                             bool whole, int format) {
     ivec flags = {0};
@@ -30,12 +30,33 @@ MHA_INLINE ivec store_block(const mha_rows *rows, const row_ref *lanes, const re
 #endif
     }
     vec_transpose(block);
-    /* Backwards, so that the last row's own lane overwrites those that only repeat its address. */
+    row_ref row = {0};
     UNROLLED
-    for (int i = LANES - 1; i >= 0; i--) {
-        store_cells(rows, lanes[i], column, block[i], whole, format);
-        fetch_past(lanes[i].start, column, 16 * rows->stride, format);
+    for (int i = 0; i < LANES; i++) {
+        if (!lanes->regular && i >= lanes->count)
+            break;
+        row = next_lane(lanes, rows, i, row);
+        store_cells(rows, row, column, block[i], whole, format);
+        fetch_past(row.start, column, 16 * rows->stride, format);
     }
+    return flags;
+}
+
+MHA_INLINE ivec store_lanes(const mha_rows *rows, const real *reals, int64_t stride,
+                            const real *bias, int64_t first, bool regular, int format) {
+    const int64_t end = whole_blocks_end(rows->columns);
+    const vec scales = rows->scales ? vec_from_doubles(rows->scales + first) : vec_splat(1);
+    lane_rows lanes;
+    find_lanes(&lanes, rows, first, regular, format);
+    ivec flags = {0};
+    int64_t column = 0;
+    for (; column + VECTOR_ELEMENTS <= end; column += VECTOR_ELEMENTS)
+        flags |= store_block(rows, &lanes, reals + first, stride,
+                             mha_min(column, rows->columns - VECTOR_ELEMENTS), scales, bias, true,
+                             format);
+    if (column < rows->columns)
+        flags |=
+            store_block(rows, &lanes, reals + first, stride, column, scales, bias, false, format);
     return flags;
 }
 
@@ -43,24 +64,68 @@ MHA_INLINE ivec store_block(const mha_rows *rows, const row_ref *lanes, const re
 MHA_INLINE bool store_panel_as(const mha_rows rows, const real *reals, int64_t stride,
                                const real *bias, int format) {
     ivec flags = {0};
-    const int64_t end = whole_blocks_end(rows.columns);
-    for (int64_t first = 0; first < rows.count; first += LANES) {
-        row_ref lanes[LANES];
-        find_lanes(lanes, &rows, first, format);
-        const vec scales = rows.scales ? vec_from_doubles(rows.scales + first) : vec_splat(1);
-        int64_t column = 0;
-        for (; column + VECTOR_ELEMENTS <= end; column += VECTOR_ELEMENTS)
-            flags |= store_block(&rows, lanes, reals + first, stride,
-                                 mha_min(column, rows.columns - VECTOR_ELEMENTS), scales, bias,
-                                 true, format);
-        if (column < rows.columns)
-            flags |= store_block(&rows, lanes, reals + first, stride, column, scales, bias, false,
-                                 format);
+    int64_t first = 0;
+    for (; are_regular(&rows, first, format); first += LANES)
+        flags |= store_lanes(&rows, reals, stride, bias, first, true, format);
+    for (; first < rows.count; first += LANES)
+        flags |= store_lanes(&rows, reals, stride, bias, first, false, format);
+    return !vec_any(flags);
+}
+
+MHA_INLINE vec finished_vector(const real *reals, vec scale, const real *bias, int64_t column,
+                               ivec *flags) {
+    vec value = vec_load(reals + column) * scale;
+    if (bias)
+        value += vec_load(bias + column);
+    *flags = flag_non_finite(*flags, value);
+    return value;
+}
+
+/* The vector of cells at `column`. Reals, and the bias, fill whole vectors. */
+MHA_INLINE vec finished_cells(const real *reals, vec scale, const real *bias, int64_t column,
+                              bool has_second, ivec *flags) {
+    const vec first = finished_vector(reals, scale, bias, column, flags);
+#if PAIRED
+    return vec_pair_neighbours(
+        first, has_second ? finished_vector(reals, scale, bias, column + LANES, flags) : first);
+#else
+    (void)has_second;
+    return first;
+#endif
+}
+
+MHA_INLINE bool store_rows_as(const mha_rows rows, const real *reals, int64_t stride,
+                              const real *bias, int format) {
+    ivec flags = {0};
+    const int64_t whole_end = rows.columns & -VECTOR_ELEMENTS;
+    for (int64_t row = 0; row < rows.count; row++, reals += stride) {
+        const row_ref to = row_at(&rows, row, format);
+        const vec scale = vec_splat(rows.scales ? (real)rows.scales[row] : 1);
+        for (int64_t column = 0; column < whole_end; column += VECTOR_ELEMENTS)
+            store_cells(&rows, to, column, finished_cells(reals, scale, bias, column, true, &flags),
+                        true, format);
+        if (whole_end < rows.columns)
+            store_cells(&rows, to, whole_end,
+                        finished_cells(reals, scale, bias, whole_end,
+                                       whole_end + LANES < rows.columns, &flags),
+                        false, format);
     }
     return !vec_any(flags);
 }
 
+MHA_INLINE bool store_rows_in(const mha_rows *rows, const real *reals, int64_t stride,
+                              const real *bias, int format) {
+    return bias ? store_rows_as(*rows, reals, stride, bias, format)
+                : store_rows_as(*rows, reals, stride, NULL, format);
+}
+
 #if PAIRED
+
+static bool store_rows(const mha_rows *rows, const void *reals, int64_t stride, const void *bias) {
+    if (format_of(rows) != MHA_BF16)
+        return UNPAIRED_KERNELS.store_rows(rows, reals, stride, bias);
+    return store_rows_in(rows, reals, stride, bias, MHA_BF16);
+}
 
 static bool store_panel(const mha_rows *rows, const void *reals, int64_t stride, const void *bias) {
     if (format_of(rows) != MHA_BF16 || rows->columns <= LANES)
@@ -74,25 +139,8 @@ static bool store_panel(const mha_rows *rows, const void *reals, int64_t stride,
     return WITH_FLOAT_FORMAT(format_of(rows), store_panel_as, *rows, reals, stride, bias);
 }
 
-MHA_INLINE bool store_rows_as(const mha_rows rows, const real *reals, int64_t stride,
-                              const real *bias, int format) {
-    ivec flags = {0};
-    for (int64_t row = 0; row < rows.count; row++) {
-        const row_ref to = row_at(&rows, row, format);
-        const real scale = rows.scales ? (real)rows.scales[row] : 1;
-        for (int64_t column = 0; column < rows.columns; column += LANES) {
-            vec value = vec_load(reals + row * stride + column) * scale;
-            if (bias)
-                value += vec_load(bias + column);
-            flags = flag_non_finite(flags, value);
-            store_row(&rows, to, column, value, column + LANES <= rows.columns, format);
-        }
-    }
-    return !vec_any(flags);
-}
-
 static bool store_rows(const mha_rows *rows, const void *reals, int64_t stride, const void *bias) {
-    return WITH_FLOAT_FORMAT(format_of(rows), store_rows_as, *rows, reals, stride, bias);
+    return WITH_FLOAT_FORMAT(format_of(rows), store_rows_in, rows, reals, stride, bias);
 }
 
 /* Adds to rows of reals, in order, as rows and even columns may be one and the same. */

@@ -32,6 +32,7 @@ const mha_kernels KERNELS = {
     .pack_rows = pack_rows,
     .pack_stacked = pack_stacked,
     .pack_panel = pack_panel,
+    .store_rows = store_rows,
     .store_panel = store_panel,
     .multiply = multiply,
     .multiply_narrow = NARROW_PRODUCT,
@@ -40,7 +41,6 @@ const mha_kernels KERNELS = {
     .few_sums = few_sums,
     .softmax_step = softmax_step,
 #if !PAIRED
-    .store_rows = store_rows,
     .add_rows = add_rows,
     .dot_rows = dot_rows,
     .invert_sums = invert_sums,

@@ -30,6 +30,8 @@ MHA_INLINE void store_short(char *to, vec value, int64_t bytes) {
 
 #define vec_fma(a, b, c) ((vec)_mm512_fmadd_pd(a, b, c))
 #define vec_max _mm512_max_pd
+#define vec_round(x) ((vec)_mm512_roundscale_pd(x, _MM_FROUND_NO_EXC))
+#define vec_scale_by_power(x, power) ((vec)_mm512_scalef_pd(x, power))
 
 MHA_INLINE vec vec_evens(vec a, vec b, int stage) {
     return stage < 1 ? (vec)_mm512_unpacklo_pd(a, b) : even_quarters(a, b);
@@ -43,6 +45,8 @@ MHA_INLINE vec vec_odds(vec a, vec b, int stage) {
 
 #define vec_fma(a, b, c) ((vec)_mm512_fmadd_ps(a, b, c))
 #define vec_max _mm512_max_ps
+#define vec_round(x) ((vec)_mm512_roundscale_ps(x, _MM_FROUND_NO_EXC))
+#define vec_scale_by_power(x, power) ((vec)_mm512_scalef_ps(x, power))
 
 MHA_INLINE vec vec_evens(vec a, vec b, int stage) {
     return stage < 2 ? (vec)_mm512_shuffle_ps(a, b, 0x88) : even_quarters(a, b);

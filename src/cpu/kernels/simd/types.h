@@ -11,6 +11,8 @@
  *     load_short, store_short    the first bytes of a vector, touching no others
  *   and for f32:
  *     load_bf16, store_u16, load_i8, load_f16, store_f16
+ *   and, for a shorter exp:
+ *     vec_round, vec_scale_by_power(x, n): x 2^n, which is 0 at n = -inf even if x is NaN
  *   and, to use narrow.h:
  *     vec_interleave_low, vec_interleave_high, vec_broadcast_two
  *   and if PAIRED:
