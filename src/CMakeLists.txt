@@ -35,7 +35,7 @@ macro(mha_add_kernels isa arithmetic)
   set(table mha_${isa}_${arithmetic})
   mha_add_objects(${table} cpu/kernels/${isa}.c)
   # The kernels order their operations to fit the registers, which GCC would otherwise undo.
-  target_compile_options(${table} PRIVATE $<$<C_COMPILER_ID:GNU>:-fno-tree-ter> ${ARGN})
+  target_compile_options(${table} PRIVATE $<$<C_COMPILER_ID:GNU>:-fno-tree-ter -fira-region=all> ${ARGN})
   target_compile_definitions(${table} PRIVATE
     KERNELS=${table}
     UNPAIRED_KERNELS=$<IF:$<STREQUAL:${arithmetic},bf16>,mha_${isa}_f32,${table}>

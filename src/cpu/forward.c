@@ -1,5 +1,7 @@
 #include "cpu/forward.h"
 
+#include <stdlib.h>
+
 #include "base/memory.h"
 #include "base/status.h"
 
@@ -97,8 +99,14 @@ static bool keep_partial(const mha_sweep *sweep, int64_t index, void *context) {
 
 static void run_part(void *argument, int64_t task, int worker) {
     const plan *job = argument;
-    const int64_t unit = job->parts == 1 ? task : task / job->parts;
-    const int64_t part = task - unit * job->parts;
+    int64_t unit = job->parts == 1 ? task : task / job->parts;
+    int64_t part = task - unit * job->parts;
+    if (job->heads_in_turn) {
+        const int64_t heads = job->pass->problem->kv_heads;
+        const int64_t in_sequence = task % (heads * job->parts);
+        unit = unit / heads * heads + in_sequence % heads;
+        part = in_sequence / heads;
+    }
     mha_sweep sweep = sweep_for(job, unit, worker);
     const int64_t rows = mha_head_rows(&sweep.head);
     const int64_t chunks = chunk_count(job, &sweep.head);
@@ -248,6 +256,7 @@ mha_status mha_forward_prepare(mha_forward *job, const mha_pass *pass) {
     job->tasks = mha_size_product(units, job->parts);
     job->team = mha_team_limit(job->team, job->tasks);
     job->team.heavy_first = pass->hides_pairs && units < job->team.workers;
+    job->heads_in_turn = all.chunks > 1 && llabs(p->k.head) < llabs(p->k.row);
     job->partials = all.partials;
     return allocate(job, &all);
 }

@@ -12,6 +12,7 @@
 #define MHA_MAX_LANES 64      /* rows in a panel */
 #define MHA_MAX_TILE_KEYS 512 /* keys in a tile */
 #define MHA_FEW_ROWS 8        /* up to this many rows cannot fill the lanes: see few_rows.h */
+#define MHA_MOST_FEW_ROWS 24  /* that those kernels take */
 
 /* Rows that lie a stride apart, or else anywhere: in several heads, or in pages. */
 typedef struct mha_rows {
@@ -182,12 +183,13 @@ typedef struct mha_kernels {
     void (*multiply_narrow)(const mha_product *product); /* narrow.h, or else the same */
     double (*peak_loop)(int64_t rounds);                 /* returns the FLOPs done */
 
-    /* few_rows.h: c[i][j] = scale a[i] . rows[j], and c[i][:] += sum of a[i][j] rows[j], with a in
-     * cells. */
+    /* few_dots.h and few_sums.h: c[i][j] = scale a[i] . rows[j], and c[i][:] += sum of a[i][j]
+     * rows[j], with a in cells. The order of that sum depends on `width`, the rows' columns before
+     * they were cut into tasks. */
     void (*few_dots)(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
                      double scale, const mha_rows *rows);
     void (*few_sums)(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
-                     const mha_rows *rows, bool guarded);
+                     const mha_rows *rows, int64_t width, bool guarded);
 
     /* rules.h. `bias` and `slopes` lie as the tile does, the bias at its own stride, or are NULL.
      */

@@ -146,7 +146,8 @@ static void multiply_few(const task *t, mha_range step) {
         const char *x = mha_reals_at(kernels, t->memory + at->few_x,
                                      mha_cells(at->few_products, depth.begin - t->packed.begin));
         if (t->w->transposed) {
-            at->few_products->few_sums(sums, stride, x, at->few_x_stride, tokens, &weights, false);
+            at->few_products->few_sums(sums, stride, x, at->few_x_stride, tokens, &weights,
+                                       mha_height(t->w), false);
         } else {
             at->few_products->few_dots(dots, stride, x, at->few_x_stride, tokens, 1, &weights);
             kernels->add_rows(&totals, dots, stride);

@@ -124,7 +124,7 @@ static void sweep_few_rows(const mha_sweep *sweep) {
         kernels->store_rows(&earlier, outputs, stride, NULL);
         const mha_rows values = mha_key_rows(&room, head, &p->v, p->value_dim, tile.keys);
         head->pass->products->few_sums(outputs, stride, weights, tile.stride, panel->rows, &values,
-                                       sweep->careful);
+                                       p->value_dim, sweep->careful);
     }
 }
 

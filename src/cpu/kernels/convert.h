@@ -71,6 +71,13 @@ MHA_INLINE void store_dense(char *to, vec value, int format) {
     vec_store(to, value);
 }
 
+/* The same address, which the compiler must compute here. Otherwise it keeps a register, or a
+ * place on the stack, for every offset that a loop adds to it. */
+MHA_INLINE char *opaque(char *address) {
+    __asm__("" : "+r"(address));
+    return address;
+}
+
 /* One of the rows, with what every access to it needs. */
 typedef struct row_ref {
     char *start;
@@ -202,13 +209,30 @@ MHA_INLINE vec load_stacked_cells(const mha_rows *rows, row_ref upper, const row
                                   int64_t column, bool whole, int format) {
 #if PAIRED
     if (format == MHA_BF16 && whole && lower)
-        return load_paired_lanes(upper.start + column * 2, lower->start + column * 2);
+        return vec_pair_halves(load_half(upper.start + column * 2),
+                               load_half(lower->start + column * 2), 0);
     return vec_pair_lanes(load_row(rows, upper, column, whole, format),
                           lower ? load_row(rows, *lower, column, whole, format) : vec_zero());
 #else
     (void)lower;
     return load_row(rows, upper, column, whole, format);
 #endif
+}
+
+/* The same for VECTOR_ELEMENTS whole columns: one vector, or two. */
+MHA_INLINE void load_stacked_vectors(vec *cells, const mha_rows *rows, row_ref upper, row_ref lower,
+                                     int64_t column, int format) {
+#if PAIRED
+    if (format == MHA_BF16) {
+        const vec a = vec_load(upper.start + column * 2), b = vec_load(lower.start + column * 2);
+        cells[0] = vec_pair_halves(a, b, 0);
+        cells[1] = vec_pair_halves(a, b, 1);
+        return;
+    }
+#endif
+    UNROLLED
+    for (int64_t i = 0; i < CELL_ELEMENTS; i++)
+        cells[i] = load_stacked_cells(rows, upper, &lower, column + i * LANES, true, format);
 }
 
 #endif

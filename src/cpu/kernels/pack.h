@@ -25,6 +25,12 @@ static void pack_rows(void *cells, int64_t stride, const mha_rows *rows) {
 MHA_INLINE void stack_rows(real *cells, const mha_rows *rows, row_ref upper, const row_ref *lower,
                            int format) {
     int64_t column = 0;
+    for (; lower && column + VECTOR_ELEMENTS <= rows->columns; column += VECTOR_ELEMENTS) {
+        vec both[2];
+        load_stacked_vectors(both, rows, upper, *lower, column, format);
+        vec_store(cells + column, both[0]);
+        vec_store(cells + column + LANES, both[1]);
+    }
     for (; column + LANES <= rows->columns; column += LANES)
         vec_store(cells + column, load_stacked_cells(rows, upper, lower, column, true, format));
     if (column < rows->columns)
@@ -84,8 +90,7 @@ MHA_INLINE row_ref next_lane(const lane_rows *lanes, const mha_rows *rows, int l
                              row_ref before) {
     if (!lanes->regular || lane == 0)
         return lanes->each[lane];
-    before.start += rows->stride;
-    __asm__("" : "+r"(before.start)); /* or the compiler keeps all the addresses, and spills them */
+    before.start = opaque(before.start + rows->stride);
     return before;
 }
 

@@ -4,7 +4,8 @@
 #ifndef MHA_KERNELS_TABLE_H
 #define MHA_KERNELS_TABLE_H
 
-#include "cpu/kernels/few_rows.h"
+#include "cpu/kernels/few_dots.h"
+#include "cpu/kernels/few_sums.h"
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/softmax.h"

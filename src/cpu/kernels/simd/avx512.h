@@ -107,12 +107,15 @@ MHA_INLINE vec vec_pair_lanes(vec a, vec b) {
     return (vec)_mm512_permutexvar_epi16((__m512i)words, (__m512i)vec_pair_neighbours(a, b));
 }
 
-/* The same cells from two runs of bf16. */
-MHA_INLINE vec load_paired_lanes(const char *a, const char *b) {
-    const ivec words = LANE_NUMBERS | (LANE_NUMBERS + 2 * LANES) << 16;
-    return (vec)_mm512_permutex2var_epi16(
-        _mm512_castsi256_si512(_mm256_loadu_si256((const void *)a)), (__m512i)words,
-        _mm512_castsi256_si512(_mm256_loadu_si256((const void *)b)));
+/* The same cells from half of each of two vectors of bf16. */
+MHA_INLINE vec vec_pair_halves(vec a, vec b, int half) {
+    const ivec first = LANE_NUMBERS + half * LANES;
+    return (vec)_mm512_permutex2var_epi16((__m512i)a, (__m512i)(first | (first + 2 * LANES) << 16),
+                                          (__m512i)b);
+}
+
+MHA_INLINE vec load_half(const char *from) {
+    return (vec)_mm512_castsi256_si512(_mm256_loadu_si256((const void *)from));
 }
 
 #endif

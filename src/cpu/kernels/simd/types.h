@@ -16,7 +16,7 @@
  *   and, to use narrow.h:
  *     vec_interleave_low, vec_interleave_high, vec_broadcast_two
  *   and if PAIRED:
- *     vec_dot_pairs, vec_pair_neighbours, vec_pair_lanes, load_paired_lanes */
+ *     vec_dot_pairs, vec_pair_neighbours, vec_pair_lanes, vec_pair_halves, load_half */
 #ifndef MHA_SIMD_TYPES_H
 #define MHA_SIMD_TYPES_H
 

@@ -1,0 +1,185 @@
+/* A few weighted sums of many rows: the outputs when decoding. */
+#ifndef MHA_KERNELS_FEW_SUMS_H
+#define MHA_KERNELS_FEW_SUMS_H
+
+#include "cpu/kernels/few_rows.h"
+
+#define MOST_STEPS 16 /* rows of each stream in a group */
+
+/* Some rows of a, where their sums go, and the group at hand, in the order of reading. */
+typedef struct summing {
+    real *c;
+    const real *a;
+    int64_t c_stride, a_stride;
+    const mha_rows *rows;
+    int format;
+    bool guarded;
+    int64_t ahead;
+    int64_t cells; /* whole ones; the group's last row may come after them, alone */
+    bool has_odd_row;
+    int64_t index[STREAMS * MOST_STEPS / CELL_ELEMENTS + 1];
+    char *start[CELL_ELEMENTS][STREAMS * MOST_STEPS / CELL_ELEMENTS + 1];
+} summing;
+
+MHA_INLINE void list_cell(summing *s, int64_t place, int64_t row, int elements) {
+    s->index[place] = (int64_t)((uint64_t)row / CELL_ELEMENTS);
+    for (int i = 0; i < elements; i++)
+        s->start[i][place] = mha_row_start(s->rows, row + i);
+}
+
+/* Takes the rows at these positions of the streams. */
+MHA_INLINE void list_group(summing *s, mha_range positions, int64_t length) {
+    const mha_rows *rows = s->rows;
+    const int64_t whole = rows->count & -CELL_ELEMENTS;
+    const int64_t steps = mha_range_length(positions);
+    if (positions.begin > 0 && !rows->list && (STREAMS - 1) * length + positions.end <= whole &&
+        positions.end < length) {
+        const int64_t bytes = steps * rows->stride, cells = s->cells;
+        for (int64_t place = 0; place < cells; place++) {
+            s->index[place] += steps / CELL_ELEMENTS;
+            for (int i = 0; i < CELL_ELEMENTS; i++)
+                s->start[i][place] += bytes;
+        }
+        return;
+    }
+    int64_t cells = 0;
+    for (int64_t at = positions.begin; at < positions.end; at += CELL_ELEMENTS)
+        for (int64_t row = at; row < whole; row += length)
+            list_cell(s, cells++, row, CELL_ELEMENTS);
+    s->cells = cells;
+    s->has_odd_row = whole < rows->count && positions.end == length;
+    if (s->has_odd_row)
+        list_cell(s, cells, whole, 1);
+}
+
+/* A row from `column` on. Whole vectors then lie at constant offsets from one register. */
+MHA_INLINE row_ref row_from(const summing *s, int64_t place, int element, int64_t column,
+                            int format) {
+    char *start = s->start[element][place];
+    if (format != SCATTERED)
+        start = opaque(start + column * mha_element_size((mha_dtype)format));
+    return (row_ref){start, row_scale(s->rows, s->index[place] * CELL_ELEMENTS + element, format)};
+}
+
+/* Adds the terms of one cell of a: a row, or two. */
+MHA_INLINE void sums_step(vec sums[GROUP_ROWS], const summing *s, int a_rows, int64_t place,
+                          bool has_lower, int64_t column, int vectors, bool guarded, int format) {
+    const bool whole = vectors > 1 || column + LANES <= s->rows->columns;
+    const int64_t skipped = vectors > 1 ? column : 0;
+    const row_ref upper = row_from(s, place, 0, skipped, format);
+    const row_ref lower =
+        PAIRED && has_lower ? row_from(s, place, CELL_ELEMENTS - 1, skipped, format) : upper;
+    const real *cells = s->a + s->index[place];
+    vec weights[4];
+    UNROLLED
+    for (int64_t i = 0; i < a_rows; i++)
+        weights[i] = vec_broadcast(cells + i * s->a_stride);
+    vec x[CELL_ELEMENTS];
+    column -= skipped;
+    UNROLLED
+    for (int64_t j = 0; j < vectors; j++, column += LANES) {
+        if (starts_line(j * LANES, format)) {
+            fetch_past(upper.start, column, s->ahead, format);
+            if (PAIRED)
+                fetch_past(lower.start, column, s->ahead, format);
+        }
+        if (vectors == 1 || !has_lower)
+            x[j % CELL_ELEMENTS] = load_stacked_cells(s->rows, upper, has_lower ? &lower : NULL,
+                                                      column, whole, format);
+        else if (j % CELL_ELEMENTS == 0)
+            load_stacked_vectors(x, s->rows, upper, lower, column, format);
+        const vec terms = x[j % CELL_ELEMENTS];
+        UNROLLED
+        for (int64_t i = 0; i < a_rows; i++)
+            sums[i * vectors + j] =
+                multiply_add(weights[i], guarded ? unless_hidden(weights[i], terms) : terms,
+                             sums[i * vectors + j]);
+    }
+}
+
+/* `vectors` vectors from `column` on; only a single one may be cut short or guarded. */
+MHA_INLINE void sums_columns(const summing *s, int a_rows, int64_t column, int vectors,
+                             bool guarded, int format) {
+    vec sums[GROUP_ROWS];
+    UNROLLED
+    for (int i = 0; i < a_rows * vectors; i++)
+        sums[i] = vec_zero();
+    for (int64_t place = 0; place < s->cells; place++)
+        sums_step(sums, s, a_rows, place, true, column, vectors, guarded, format);
+    if (PAIRED && s->has_odd_row)
+        sums_step(sums, s, a_rows, s->cells, false, column, vectors, guarded, format);
+    UNROLLED
+    for (int64_t i = 0; i < a_rows; i++) {
+        UNROLLED
+        for (int64_t j = 0; j < vectors; j++) {
+            real *to = s->c + i * s->c_stride + column + j * LANES;
+            vec_store(to, vec_load(to) + sums[i * vectors + j]);
+        }
+    }
+}
+
+/* As many blocks of `vectors` as the row and the registers hold. Returns where they end. */
+MHA_INLINE int64_t sums_blocks(const summing *s, int a_rows, int64_t column, int vectors,
+                               int format) {
+    const int64_t width = (int64_t)vectors * LANES;
+    for (; a_rows * vectors <= GROUP_ROWS && column + width <= s->rows->columns; column += width)
+        sums_columns(s, a_rows, column, vectors, false, format);
+    return column;
+}
+
+MHA_INLINE void sums_group(const summing *s, int a_rows, int format) {
+    int64_t column = 0;
+    if (!s->guarded && format != SCATTERED) {
+        column = sums_blocks(s, a_rows, column, 8, format);
+        column = sums_blocks(s, a_rows, column, 4, format);
+        column = sums_blocks(s, a_rows, column, 2, format);
+    }
+    for (; column < s->rows->columns; column += LANES)
+        sums_columns(s, a_rows, column, 1, s->guarded, format);
+}
+
+/* Functions of their own, for the reason given in multiply.h. */
+#define DEFINE_SUMS(a_rows)                                                                        \
+    static __attribute__((noinline)) void sums_of_##a_rows(summing *s) {                           \
+        WITH_STREAM_FORMAT(s->format, sums_group, s, a_rows);                                      \
+        s->c += (a_rows) * s->c_stride;                                                            \
+        s->a += (a_rows) * s->a_stride;                                                            \
+    }
+DEFINE_SUMS(1)
+DEFINE_SUMS(2)
+DEFINE_SUMS(4)
+
+/* If the registers cannot hold all the sums, a group is read in strips, and must be small. */
+MHA_INLINE int64_t group_steps(int64_t a_rows, int64_t width, mha_dtype dtype) {
+    if (a_rows * width <= (int64_t)GROUP_ROWS * LANES)
+        return MOST_STEPS;
+    const int64_t stream_bytes = LANES > 8 ? 4096 : 512;
+    return mha_clamp(stream_bytes / (width * mha_element_size(dtype)), 2, MOST_STEPS) & -2;
+}
+
+static void few_sums(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
+                     const mha_rows *rows, int64_t width, bool guarded) {
+    summing s;
+    s.c_stride = c_stride;
+    s.a_stride = a_stride;
+    s.rows = rows;
+    s.format = format_of(rows);
+    s.guarded = guarded;
+    s.ahead = fetch_distance(rows);
+    const int64_t length = stream_length(rows->count);
+    const int64_t steps = group_steps(a_rows, width, rows->dtype);
+    for (int64_t position = 0; position < length; position += steps) {
+        list_group(&s, mha_range_from(position, steps, length), length);
+        s.c = c;
+        s.a = a;
+        int64_t left = a_rows;
+        for (; left >= 4; left -= 4)
+            sums_of_4(&s);
+        if (left >= 2)
+            sums_of_2(&s);
+        if (left % 2)
+            sums_of_1(&s);
+    }
+}
+
+#endif
