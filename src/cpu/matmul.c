@@ -29,13 +29,15 @@ static int64_t most_tokens(const plan *at, int64_t depth) {
 /* Halves the blocks until every worker has several. */
 static void divide(plan *at, int64_t features, int64_t depth) {
     const int64_t panel = at->products->panel;
+    /* Part of a panel must not be a single vector, which is slow. */
+    const int64_t unit = panel > 2 * at->products->vector ? at->products->vector : panel;
     const int64_t steps = mha_ceil_div(depth, at->run);
     int64_t token_blocks = mha_ceil_div(at->panel_tokens, most_tokens(at, depth));
     int64_t feature_blocks = mha_ceil_div(features, MOST_FEATURES);
     for (;;) {
-        at->task_tokens = even_size(at->panel_tokens, token_blocks, panel);
-        const int64_t fit =
-            PACKED_BYTES / (at->task_tokens * MHA_RUN_CELLS * at->products->real_size);
+        at->task_tokens = even_size(at->panel_tokens, token_blocks, unit);
+        const int64_t fit = PACKED_BYTES / (mha_round_up(at->task_tokens, panel) * MHA_RUN_CELLS *
+                                            at->products->real_size);
         at->packed_depth =
             mha_clamp(steps, 1, at->panel_tokens ? mha_max(fit, 1) : MHA_MAX_EXTENT) * at->run;
         at->packs_once = at->packed_depth >= depth && at->job->terms == 1;
@@ -111,8 +113,9 @@ static mha_status allocate(plan *at) {
     at->few_stride = mha_padded_stride(kernels, at->task_features);
     at->sums = mha_reserve(bytes, at->task_features, at->stride * size);
     at->packed_token = mha_reserve(bytes, 1, sizeof(int64_t));
-    at->packed_x = mha_reserve(bytes, at->panel_tokens ? at->task_tokens : 0,
-                               mha_cells(at->products, at->packed_depth) * size);
+    at->packed_x =
+        mha_reserve(bytes, at->panel_tokens ? mha_round_up(at->task_tokens, kernels->panel) : 0,
+                    mha_cells(at->products, at->packed_depth) * size);
     at->packed_w = mha_reserve(bytes, mha_padded_stride(kernels, MHA_RUN_CELLS),
                                mha_padded_stride(kernels, MHA_STEP_FEATURES) * size);
     at->bias = mha_reserve(bytes, at->task_features, size);

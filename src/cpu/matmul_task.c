@@ -12,6 +12,7 @@ typedef struct task {
     const mha_matrix *y;
     const char *bias;
     mha_range tokens, few, features;
+    int64_t panels;
 
     /* The part of the sum at hand. */
     const mha_matrix *x, *w;
@@ -20,12 +21,24 @@ typedef struct task {
     bool careful, finite;
 } task;
 
+/* A single vector of lanes is slow, so the last panel takes a second from the one before. */
+static mha_range panel_tokens(const task *t, int64_t panel) {
+    const int64_t width = t->at->products->panel, vector = t->at->products->vector;
+    mha_range tokens = mha_range_from(t->tokens.begin + panel * width, width, t->tokens.end);
+    if (width > 2 * vector && panel > 0 && mha_range_length(tokens) <= vector)
+        tokens.begin -= vector;
+    else if (width > 2 * vector && tokens.end < t->tokens.end &&
+             t->tokens.end - tokens.end <= vector)
+        tokens.end -= vector;
+    return tokens;
+}
+
 /* Packed tokens lie as [panel][cell][lane]. */
-static char *packed_panel(const task *t, int64_t depth, int64_t token) {
+static char *packed_panel(const task *t, int64_t depth, int64_t panel) {
     const mha_kernels *products = t->at->products;
-    return mha_reals_at(products, t->memory + t->at->packed_x,
-                        (token - t->tokens.begin) * mha_cells(products, t->at->packed_depth) +
-                            mha_cells(products, depth - t->packed.begin) * products->panel);
+    const int64_t cell = panel * mha_cells(products, t->at->packed_depth) +
+                         mha_cells(products, depth - t->packed.begin);
+    return mha_reals_at(products, t->memory + t->at->packed_x, cell * products->panel);
 }
 
 static void pack_tokens(const task *t) {
@@ -36,15 +49,14 @@ static void pack_tokens(const task *t) {
     if (at->packs_once && *held == t->tokens.begin)
         return;
     *held = t->tokens.begin;
-    for (int64_t token = t->tokens.begin; token < t->tokens.end; token += products->panel) {
+    for (int64_t panel = 0; panel < t->panels; panel++) {
         for (int64_t depth = t->packed.begin; depth < t->packed.end; depth += at->run) {
-            const mha_rows rows =
-                mha_matrix_block(start, t->x, mha_range_from(token, products->panel, t->tokens.end),
-                                 mha_range_from(depth, at->run, t->packed.end));
+            const mha_rows rows = mha_matrix_block(start, t->x, panel_tokens(t, panel),
+                                                   mha_range_from(depth, at->run, t->packed.end));
             if (t->x->transposed)
-                products->pack_stacked(packed_panel(t, depth, token), products->panel, &rows);
+                products->pack_stacked(packed_panel(t, depth, panel), products->panel, &rows);
             else
-                products->pack_panel(packed_panel(t, depth, token), products->panel, &rows);
+                products->pack_panel(packed_panel(t, depth, panel), products->panel, &rows);
         }
     }
     if (!mha_range_is_empty(t->few)) {
@@ -100,15 +112,14 @@ static char *sums_of(const task *t, mha_range step) {
 static void multiply_panels(const task *t, mha_range step) {
     const plan *at = t->at;
     const mha_kernels *products = at->products;
-    const int64_t lanes = mha_whole_vectors(products, mha_range_length(t->tokens));
-    const int64_t panels = mha_ceil_div(lanes, products->panel);
+    const int64_t panels = t->panels;
     const mha_operand a = weight_operand(t, step);
     char *sums = sums_of(t, step);
     char *start[MHA_PREFETCHES][MOST_ADDRESSES];
     mha_rows ahead[MHA_PREFETCHES];
     look_ahead(ahead, start, t, step);
     for (int64_t panel = 0; panel < panels; panel++) {
-        const int64_t lane = panel * products->panel;
+        const mha_range tokens = panel_tokens(t, panel);
         mha_rows shares[MHA_PREFETCHES];
         for (int i = 0; i < MHA_PREFETCHES; i++) {
             const int64_t first = ahead[i].count * panel / panels;
@@ -116,13 +127,13 @@ static void multiply_panels(const task *t, mha_range step) {
                 mha_some_rows(ahead[i], first, ahead[i].count * (panel + 1) / panels - first);
         }
         (at->narrow ? products->multiply_narrow : products->multiply)(
-            &(mha_product){.c = mha_reals_at(products, sums, lane),
+            &(mha_product){.c = mha_reals_at(products, sums, tokens.begin - t->tokens.begin),
                            .c_stride = at->stride,
                            .a = a,
-                           .b = packed_panel(t, t->depth.begin, t->tokens.begin + lane),
+                           .b = packed_panel(t, t->depth.begin, panel),
                            .b_stride = products->panel,
                            .rows = mha_range_length(step),
-                           .lanes = mha_min(products->panel, lanes - lane),
+                           .lanes = mha_whole_vectors(products, mha_range_length(tokens)),
                            .depth = mha_cells(products, mha_range_length(t->depth)),
                            .update = t->is_first ? MHA_SET : MHA_ADD,
                            .guard = t->careful ? MHA_GUARD_ZEROS_OF_A : MHA_UNGUARDED,
@@ -194,8 +205,9 @@ static void sum_terms(task *t, int output) {
     const mha_matmul *job = at->job;
     const mha_kernels *kernels = at->kernels;
     t->finite = true;
-    memset(t->memory + at->few_sums, 0,
-           (size_t)(mha_range_length(t->few) * at->few_stride * kernels->real_size));
+    if (!mha_range_is_empty(t->few))
+        memset(t->memory + at->few_sums, 0,
+               (size_t)(mha_range_length(t->few) * at->few_stride * kernels->real_size));
     for (int term = 0; term < job->terms; term++) {
         t->x = &job->x[term];
         t->w = &at->w[term + output];
@@ -229,6 +241,7 @@ void mha_matmul_task(void *argument, int64_t index, int worker) {
                                        at->panel_tokens),
               .features = mha_range_from(part * at->task_features, at->task_features,
                                          mha_height(&at->w[output]))};
+    t.panels = mha_ceil_div(mha_range_length(t.tokens), at->products->panel);
     if (t.tokens.end == at->panel_tokens)
         t.few = (mha_range){at->panel_tokens, at->tokens};
     const mha_view *bias = &job->bias[output];

@@ -3,6 +3,21 @@
 #include "base/memory.h"
 #include "cpu/threads.h"
 
+mha_matrix mha_token_matrix(const mha_view *view, const mha_batch *batch, int64_t length,
+                            int64_t columns) {
+    mha_matrix flat = {*view, NULL, length, columns, false};
+    for (int axis = batch->rank - 1; axis >= 0; axis--) {
+        if (batch->shape[axis] == 1)
+            continue;
+        if (flat.length == 1)
+            flat.view.row = view->batch[axis];
+        if (view->batch[axis] != flat.length * flat.view.row)
+            return (mha_matrix){*view, batch, length, columns, false};
+        flat.length *= batch->shape[axis];
+    }
+    return flat;
+}
+
 static mha_rows stored_block(char **start, const mha_matrix *matrix, mha_range rows,
                              mha_range columns) {
     const mha_view *view = &matrix->view;

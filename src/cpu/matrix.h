@@ -12,6 +12,10 @@ typedef struct mha_matrix {
     bool transposed;
 } mha_matrix;
 
+/* Leaves out the batch if its entries follow each other as the rows do. */
+mha_matrix mha_token_matrix(const mha_view *view, const mha_batch *batch, int64_t length,
+                            int64_t columns);
+
 MHA_INLINE mha_matrix mha_transpose(mha_matrix matrix) {
     matrix.transposed = !matrix.transposed;
     return matrix;

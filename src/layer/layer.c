@@ -77,11 +77,11 @@ static void split_heads(mha_tensor *heads, const mha_layer_shape *s, const mha_v
 }
 
 static mha_matrix input_matrix(const mha_layer_shape *s, int which, const mha_view *view) {
-    return (mha_matrix){*view, &s->batch, s->length[which], s->in[which], false};
+    return mha_token_matrix(view, &s->batch, s->length[which], s->in[which]);
 }
 
 static mha_matrix result_matrix(const mha_layer_shape *s, int which, const mha_view *view) {
-    return (mha_matrix){*view, &s->batch, s->length[which], s->out[which], false};
+    return mha_token_matrix(view, &s->batch, s->length[which], s->out[which]);
 }
 
 static mha_matrix weight_matrix(const mha_layer_shape *s, int which, const mha_view *view) {
