@@ -84,6 +84,8 @@ typedef struct mha_product {
     const void *b;
     int64_t c_stride, b_stride;
     int64_t rows, lanes, depth;
+    int64_t quad_lanes; /* 0, or the rows that pack_quads() put in b. Then a is dense, and not
+                           guarded */
     mha_update update;
     mha_guard guard;
     const double *scale; /* of a b, or NULL */
@@ -171,6 +173,10 @@ typedef struct mha_kernels {
     void (*pack_stacked)(void *cells, int64_t stride, const mha_rows *rows); /* pairs rows */
     void (*pack_panel)(void *cells, int64_t stride, const mha_rows *rows);   /* [column][row] */
 
+    /* quads.h, or NULL: for up to a vector of rows, a quicker b than pack_panel() makes. It needs
+     * the room of 3 cells more. */
+    void (*pack_quads)(void *cells, const mha_rows *rows);
+
     /* store.h. These return whether every value was finite. `bias` has a real for each column, or
      * is NULL. */
     bool (*store_rows)(const mha_rows *rows, const void *reals, int64_t stride, const void *bias);
@@ -180,8 +186,7 @@ typedef struct mha_kernels {
 
     /* multiply.h */
     void (*multiply)(const mha_product *product);
-    void (*multiply_narrow)(const mha_product *product); /* narrow.h, or else the same */
-    double (*peak_loop)(int64_t rounds);                 /* returns the FLOPs done */
+    double (*peak_loop)(int64_t rounds); /* returns the FLOPs done */
 
     /* few_dots.h and few_sums.h: c[i][j] = scale a[i] . rows[j], and c[i][:] += sum of a[i][j]
      * rows[j], with a in cells. The order of that sum depends on `width`, the rows' columns before

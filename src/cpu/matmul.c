@@ -8,6 +8,7 @@
 #define LEAST_TOKENS 96          /* in a task, to repay reading w */
 #define STREAM_TOKENS 64         /* up to here, reading w sets the pace */
 #define MOST_FEATURES 512
+#define MOST_DOTTED_TOKENS 6 /* more are quicker as quads */
 #define TASKS_A_WORKER 4
 
 typedef mha_matmul_plan plan;
@@ -80,11 +81,17 @@ static bool weights_are_cells(const plan *at) {
     return all;
 }
 
+static bool takes_quads(const plan *at) {
+    return at->products->pack_quads && weights_are_cells(at) && !at->job->x[0].transposed;
+}
+
 /* The last tokens, if they would leave most of a vector empty and that would matter. */
 static int64_t few_tokens(const plan *at, int64_t depth) {
     const int64_t vector = at->products->vector;
     const int64_t rest = at->tokens % vector;
     if (at->job->x[0].transposed || at->tokens > 6 * vector)
+        return 0;
+    if (at->tokens > MOST_DOTTED_TOKENS && at->tokens <= vector && takes_quads(at))
         return 0;
     /* The few-row kernels convert weights for free, but read x again and again, from L1 at best. */
     const bool near_l1 = mha_cells(at->few_products, depth) <= 1280;
@@ -99,6 +106,7 @@ static void choose_steps(plan *at) {
         at->panel_tokens == 0 || (at->panel_tokens <= STREAM_TOKENS && weights_are_cells(at));
     at->narrow =
         at->streams && at->panel_tokens <= at->products->vector && !at->job->ignores_unused_x;
+    at->quads = at->narrow && at->panel_tokens && takes_quads(at);
     at->depth_step = at->streams ? at->packed_depth : at->run;
     at->feature_step = at->panel_tokens ? MHA_STEP_FEATURES : MOST_FEATURES;
 }

@@ -49,7 +49,11 @@ static void pack_tokens(const task *t) {
     if (at->packs_once && *held == t->tokens.begin)
         return;
     *held = t->tokens.begin;
-    for (int64_t panel = 0; panel < t->panels; panel++) {
+    if (at->quads) {
+        const mha_rows rows = mha_matrix_block(start, t->x, t->tokens, t->packed);
+        products->pack_quads(packed_panel(t, t->packed.begin, 0), &rows);
+    }
+    for (int64_t panel = 0; !at->quads && panel < t->panels; panel++) {
         for (int64_t depth = t->packed.begin; depth < t->packed.end; depth += at->run) {
             const mha_rows rows = mha_matrix_block(start, t->x, panel_tokens(t, panel),
                                                    mha_range_from(depth, at->run, t->packed.end));
@@ -126,7 +130,7 @@ static void multiply_panels(const task *t, mha_range step) {
             shares[i] =
                 mha_some_rows(ahead[i], first, ahead[i].count * (panel + 1) / panels - first);
         }
-        (at->narrow ? products->multiply_narrow : products->multiply)(
+        products->multiply(
             &(mha_product){.c = mha_reals_at(products, sums, tokens.begin - t->tokens.begin),
                            .c_stride = at->stride,
                            .a = a,
@@ -135,6 +139,7 @@ static void multiply_panels(const task *t, mha_range step) {
                            .rows = mha_range_length(step),
                            .lanes = mha_whole_vectors(products, mha_range_length(tokens)),
                            .depth = mha_cells(products, mha_range_length(t->depth)),
+                           .quad_lanes = at->quads ? mha_range_length(tokens) : 0,
                            .update = t->is_first ? MHA_SET : MHA_ADD,
                            .guard = t->careful ? MHA_GUARD_ZEROS_OF_A : MHA_UNGUARDED,
                            .prefetch = 1 ? shares : NULL});

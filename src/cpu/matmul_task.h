@@ -28,6 +28,7 @@ typedef struct mha_matmul_plan {
     bool packs_once; /* all the depth at once, which then serves the worker's next tasks too */
     bool streams;    /* whole rows of w pass by, which the CPU fetches best by itself */
     bool narrow;     /* and they meet one vector of tokens, however many threads there are */
+    bool quads;      /* which are packed as quads */
 
     mha_team team;
     int64_t task_tokens, task_features;

@@ -14,7 +14,7 @@ static bool has_short_slants(const mha_pass *pass) {
     if (!pass->mask.trims || !pass->mask.query)
         return false;
     const mha_mask_row *middle = &pass->mask.rows[p->queries / 2];
-    return middle->end - middle->begin < few;
+    return middle->end - middle->begin < mha_min(few, p->keys * 3 / 4);
 }
 
 mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem) {
@@ -185,11 +185,21 @@ mha_range mha_panel_keys(const mha_panel *panel, const mha_head *head, mha_range
     return keys;
 }
 
+/* Quads give other bits, so the sequence alone decides. */
+MHA_INLINE bool uses_quads(const mha_panel *panel, const mha_head *head) {
+    const mha_kernels *products = head->pass->products;
+    return products->pack_quads && mha_max(mha_head_rows(head), panel->rows) <= products->vector &&
+           head->pass->problem->dim >= 64;
+}
+
 void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head) {
     const mha_problem *p = head->pass->problem;
     char *start[MHA_MAX_LANES];
     const mha_rows rows = mha_panel_rows(start, panel, head, &p->q, p->dim);
-    head->pass->products->pack_panel(cells, panel->lanes, &rows);
+    if (uses_quads(panel, head))
+        head->pass->products->pack_quads(cells, &rows);
+    else
+        head->pass->products->pack_panel(cells, panel->lanes, &rows);
 }
 
 /* Whether a rule does more to the panel's dot products than hide those outside its ranges. */
@@ -223,6 +233,7 @@ void mha_score_panel(mha_tile *tile, const mha_head *head, const mha_operand *ke
                        .rows = mha_range_length(tile->keys),
                        .lanes = tile->panel->lanes,
                        .depth = mha_cells(products, p->dim),
+                       .quad_lanes = uses_quads(tile->panel, head) ? tile->panel->rows : 0,
                        .scale = &p->scale,
                        .prefetch = prefetch});
 }

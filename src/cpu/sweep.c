@@ -261,13 +261,14 @@ static void sweep_panels(const mha_sweep *sweep) {
         seen = mha_range_hull(seen, panel->seen);
         reset_softmax(sweep, index);
     }
+    const int64_t end = seen.end; /* the next chunk is most often this worker's next task */
     seen = mha_range_overlap(mha_whole_cells(pass, seen), sweep->keys);
 
     uint64_t started = 0; /* a bit for each panel */
     for (int64_t key = seen.begin; key < seen.end;) {
         key_tile shared = {.span = mha_tile_around(key, sweep->keys.begin, pass->tile_keys, seen)};
         key = shared.span.end;
-        shared.next = (mha_range){key, mha_min(key + pass->tile_keys, seen.end)};
+        shared.next = (mha_range){key, mha_min(key + pass->tile_keys, end)};
         for (int64_t index = 0; index < sweep->panel_count; index++) {
             const mha_range keys =
                 mha_panel_keys(mha_sweep_panel(sweep, index), &sweep->head, shared.span);

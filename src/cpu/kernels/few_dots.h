@@ -8,6 +8,7 @@
 typedef struct group {
     const mha_rows *rows;
     int64_t ahead;
+    bool ragged; /* rows are no whole cache lines, so their ends need fetching too */
     int64_t index[GROUP_ROWS];
     char *start[GROUP_ROWS];
 } group;
@@ -71,9 +72,6 @@ MHA_INLINE void dots_block(vec *sums, const real *a, int64_t a_stride, int a_row
     UNROLLED
     for (int j = 0; j < width; j++)
         refs[j] = group_row(g, row_in_turn(first) + j * STREAM_ROWS, format);
-    UNROLLED
-    for (int i = 0; i < a_rows * width; i++)
-        sums[i] = vec_zero();
     int64_t column = 0;
     for (; column + VECTOR_ELEMENTS <= columns; column += VECTOR_ELEMENTS) {
         if (ahead && starts_line(column, format)) {
@@ -83,12 +81,20 @@ MHA_INLINE void dots_block(vec *sums, const real *a, int64_t a_stride, int a_row
         }
         dots_step(sums, a, a_stride, a_rows, g->rows, refs, width, column, true, format);
     }
+    if (ahead && g->ragged) {
+        UNROLLED
+        for (int j = 0; j < width; j++)
+            fetch_past(refs[j].start, columns - 1, ahead, format);
+    }
     if (column < columns)
         dots_step(sums, a, a_stride, a_rows, g->rows, refs, width, column, false, format);
 }
 
 MHA_INLINE void dots_of_one(const dotting *d, const group *g, int format) {
     vec sums[GROUP_ROWS], in_order[GROUP_ROWS];
+    UNROLLED
+    for (int i = 0; i < GROUP_ROWS; i++)
+        sums[i] = vec_zero();
     UNROLLED
     for (int first = 0; first < GROUP_ROWS; first += STREAMS)
         dots_block(sums + first, d->a, 0, 1, g, first, STREAMS, g->ahead, format);
@@ -110,7 +116,7 @@ MHA_INLINE void dots_quarter(real *results, const dotting *d, int64_t row, int a
                              const group *g, int64_t first, int format) {
     vec sums[GROUP_ROWS];
     UNROLLED
-    for (int i = a_rows * QUARTER; i < GROUP_ROWS; i++)
+    for (int i = 0; i < GROUP_ROWS; i++)
         sums[i] = vec_zero();
     dots_block(sums, d->a + row * d->a_stride, d->a_stride, a_rows, g, first, QUARTER,
                row ? 0 : g->ahead, format);
@@ -123,17 +129,15 @@ MHA_INLINE void dots_quarter(real *results, const dotting *d, int64_t row, int a
 MHA_INLINE void place_dots(real *c, int64_t c_stride, int64_t a_rows, const group *g,
                            real results[4][GROUP_ROWS]) {
 #if STREAM_ROWS == 4
-    /* Two stages transpose the blocks of 4 by 4: then a stream's results lie together. */
+    /* Then a stream's results lie together. */
     vec quarters[4];
-    memcpy(quarters, results, sizeof quarters);
     UNROLLED
-    for (int stage = 0; stage < 2; stage++) {
-        const vec next[4] = {
-            vec_evens(quarters[0], quarters[1], stage), vec_evens(quarters[2], quarters[3], stage),
-            vec_odds(quarters[0], quarters[1], stage), vec_odds(quarters[2], quarters[3], stage)};
-        memcpy(quarters, next, sizeof next);
-    }
-    memcpy(results, quarters, sizeof quarters);
+    for (int i = 0; i < 4; i++)
+        quarters[i] = vec_load(results[i]);
+    vec_transpose_four(quarters, 0);
+    UNROLLED
+    for (int i = 0; i < 4; i++)
+        vec_store(results[i], quarters[i]);
 #endif
     for (int64_t i = 0; i < a_rows; i++, c += c_stride) {
         UNROLLED
@@ -176,6 +180,7 @@ MHA_INLINE void few_dots_as(const dotting d, int64_t a_rows, const mha_rows rows
     const int64_t length = stream_length(rows.count);
     group g;
     g.rows = &rows;
+    g.ragged = rows.columns * rows.step % 64 != 0;
     g.ahead = fetching_helps(&rows, a_rows) ? fetch_distance(&rows) : 0;
     for (int64_t position = 0; position < length; position += STREAM_ROWS) {
         gather(&g, position, length);

@@ -8,7 +8,7 @@
 #ifndef MHA_KERNELS_FEW_ROWS_H
 #define MHA_KERNELS_FEW_ROWS_H
 
-#include "cpu/kernels/multiply.h"
+#include "cpu/kernels/block.h"
 
 #define STREAMS (LANES > 8 ? 4 : 8)
 #define GROUP_ROWS (LANES > 8 ? LANES : 8) /* and accumulators: whole vectors of results */

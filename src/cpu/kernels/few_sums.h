@@ -79,9 +79,10 @@ MHA_INLINE void sums_step(vec sums[GROUP_ROWS], const summing *s, int a_rows, in
     UNROLLED
     for (int64_t j = 0; j < vectors; j++, column += LANES) {
         if (starts_line(j * LANES, format)) {
-            fetch_past(upper.start, column, s->ahead, format);
+            const int64_t fetched = whole ? column : s->rows->columns - 1;
+            fetch_past(upper.start, fetched, s->ahead, format);
             if (PAIRED)
-                fetch_past(lower.start, column, s->ahead, format);
+                fetch_past(lower.start, fetched, s->ahead, format);
         }
         if (vectors == 1 || !has_lower)
             x[j % CELL_ELEMENTS] = load_stacked_cells(s->rows, upper, has_lower ? &lower : NULL,
@@ -153,7 +154,7 @@ DEFINE_SUMS(4)
 MHA_INLINE int64_t group_steps(int64_t a_rows, int64_t width, mha_dtype dtype) {
     if (a_rows * width <= (int64_t)GROUP_ROWS * LANES)
         return MOST_STEPS;
-    const int64_t stream_bytes = LANES > 8 ? 4096 : 512;
+    const int64_t stream_bytes = LANES > 8 ? 2048 : 512;
     return mha_clamp(stream_bytes / (width * mha_element_size(dtype)), 2, MOST_STEPS) & -2;
 }
 

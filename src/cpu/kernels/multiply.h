@@ -1,121 +1,16 @@
-/* The one matrix product behind attention, its gradients and the projections. It keeps a block of
- * c in registers, loads b as vectors and broadcasts a, so a needs no packing. Each element is
- * summed in order of depth, in runs from zero: its bits do not depend on the block that it falls
- * in. */
+/* The one matrix product behind attention, its gradients and the projections: its division into
+ * blocks. */
 #ifndef MHA_KERNELS_MULTIPLY_H
 #define MHA_KERNELS_MULTIPLY_H
 
-#include "cpu/kernels/convert.h"
-#include "cpu/kernels/fetch.h"
-
-#if PAIRED
-#define multiply_add vec_dot_pairs
-typedef int16_t element_bits __attribute__((vector_size(VECTOR_BYTES)));
-#define HIDDEN_BITS INT16_MIN
-#else
-#define multiply_add vec_fma
-typedef ivec element_bits;
-#define HIDDEN_BITS SIGN_BIT
+#include "cpu/kernels/block.h"
+#ifdef vec_broadcast_quad
+#include "cpu/kernels/quads.h"
 #endif
 
 /* A narrow block needs more rows than others to hide the latency of the multiply-add. */
-#define NARROW_ROWS 12
 #define ROWS_FOR(vectors)                                                                          \
     ((vectors) == 1 ? (PAIRED ? 12 : 8) : (vectors) < PANEL_VECTORS ? 8 : MICRO_ROWS)
-
-/* `value`, with zeros where `weights` is marked as hidden. */
-MHA_INLINE vec unless_hidden(vec weights, vec value) {
-    return vec_keep((ivec)((element_bits)weights != HIDDEN_BITS), value);
-}
-
-MHA_INLINE void multiply_step(vec sums[][PANEL_VECTORS], const char *a, int64_t a_row,
-                              const real *b, int rows, int vectors, mha_guard guard) {
-    vec columns[PANEL_VECTORS];
-    UNROLLED
-    for (int64_t j = 0; j < vectors; j++)
-        columns[j] = vec_load(b + j * LANES);
-    UNROLLED
-    for (int i = 0; i < rows; i++) {
-        const vec cell = vec_broadcast(a + i * a_row);
-        const vec marks =
-            guard == MHA_GUARD_ZEROS_OF_A ? (vec)((element_bits)cell | HIDDEN_BITS) : cell;
-        const bool guards_a = guard == MHA_GUARD_A || guard == MHA_GUARD_ZEROS_OF_A;
-        UNROLLED
-        for (int j = 0; j < vectors; j++)
-            sums[i][j] =
-                multiply_add(guard == MHA_GUARD_B ? unless_hidden(columns[j], cell) : cell,
-                             guards_a ? unless_hidden(marks, columns[j]) : columns[j], sums[i][j]);
-    }
-}
-
-MHA_INLINE void update_block(const mha_product *p, vec sums[][PANEL_VECTORS], int64_t row,
-                             int64_t lane, int rows, int vectors, mha_update update) {
-    const int64_t stride = p->c_stride;
-    real *c = (real *)p->c + row * stride + lane;
-    const real *rescale = p->rescale;
-    vec factors[PANEL_VECTORS];
-    UNROLLED
-    for (int64_t j = 0; j < vectors; j++)
-        factors[j] =
-            update == MHA_RESCALE_LANES ? vec_load(rescale + lane + j * LANES) : vec_zero();
-    UNROLLED
-    for (int i = 0; i < rows; i++, c += stride) {
-        UNROLLED
-        for (int64_t j = 0; j < vectors; j++) {
-            real *to = c + j * LANES;
-            const vec factor =
-                update == MHA_RESCALE_ROWS ? vec_splat(rescale[row + i]) : factors[j];
-            vec_store(to, update == MHA_SET   ? sums[i][j]
-                          : update == MHA_ADD ? sums[i][j] + vec_load(to)
-                                              : vec_fma(vec_load(to), factor, sums[i][j]));
-        }
-    }
-}
-
-MHA_INLINE void raise_to_block(const mha_product *p, vec sums[][PANEL_VECTORS], int64_t row,
-                               int64_t lane, int rows, int vectors) {
-    real *tops = (real *)p->tops + lane;
-    vec top[PANEL_VECTORS];
-    UNROLLED
-    for (int64_t j = 0; j < vectors; j++)
-        top[j] = vec_load(tops + j * LANES);
-    const bool all = row >= p->topped.begin && row + rows <= p->topped.end;
-    UNROLLED
-    for (int i = 0; i < rows; i++) {
-        if (!all && (row + i < p->topped.begin || row + i >= p->topped.end))
-            continue;
-        UNROLLED
-        for (int j = 0; j < vectors; j++)
-            top[j] = vec_max(top[j], sums[i][j]);
-    }
-    UNROLLED
-    for (int64_t j = 0; j < vectors; j++)
-        vec_store(tops + j * LANES, top[j]);
-}
-
-/* Brings the sums of the run from `done` on into c. */
-MHA_INLINE void finish_run(const mha_product *p, vec sums[][PANEL_VECTORS], int64_t row,
-                           int64_t lane, int64_t done, int rows, int vectors) {
-    if (p->scale) {
-        const vec scale = vec_splat((real)*p->scale);
-        UNROLLED
-        for (int i = 0; i < rows; i++) {
-            UNROLLED
-            for (int j = 0; j < vectors; j++)
-                sums[i][j] *= scale;
-        }
-    }
-    if (p->tops)
-        raise_to_block(p, sums, row, lane, rows, vectors);
-    if (done > 0 || p->update == MHA_ADD)
-        update_block(p, sums, row, lane, rows, vectors, MHA_ADD);
-    else if (p->update == MHA_SET)
-        update_block(p, sums, row, lane, rows, vectors, MHA_SET);
-    else if (p->update == MHA_RESCALE_ROWS)
-        update_block(p, sums, row, lane, rows, vectors, MHA_RESCALE_ROWS);
-    else
-        update_block(p, sums, row, lane, rows, vectors, MHA_RESCALE_LANES);
-}
 
 /* The cells of a tile's keys, a single run, that any of these rows sees. */
 MHA_INLINE mha_range seen_cells(const mha_tile *tile, int64_t row, int rows) {
@@ -134,35 +29,16 @@ MHA_INLINE mha_range seen_cells(const mha_tile *tile, int64_t row, int rows) {
 
 MHA_INLINE void multiply_run(const mha_product *p, int64_t row, int64_t lane, int64_t done,
                              int rows, int vectors, mha_guard guard, line_queue *queue) {
-    vec sums[NARROW_ROWS][PANEL_VECTORS];
-    UNROLLED
-    for (int i = 0; i < rows; i++) {
-        UNROLLED
-        for (int j = 0; j < vectors; j++)
-            sums[i][j] = vec_zero();
-    }
-    const int64_t a_row = p->a.row;
-    const int64_t a_step = p->a.step;
-    const int64_t b_stride = p->b_stride;
     const mha_range cells = p->weights ? seen_cells(p->weights, row, rows)
                                        : mha_range_from(done, MHA_RUN_CELLS, p->depth);
-    const char *a = p->a.cells + row * a_row + cells.begin * a_step;
-    const real *b = (const real *)p->b + lane + cells.begin * b_stride;
-    int64_t steps = mha_range_length(cells);
-    if (queue && queue->next < queue->end) {
-        const char **line = queue->next;
-        const char **end = queue->next = line + mha_min(queue->quota, queue->end - line);
-        for (; end - line > steps; line++)
-            __builtin_prefetch(*line, 0, 1);
-        steps -= end - line;
-        for (; line < end; line++, a += a_step, b += b_stride) {
-            __builtin_prefetch(*line, 0, 1);
-            multiply_step(sums, a, a_row, b, rows, vectors, guard);
-        }
-    }
-    // U
-    for (; steps > 0; steps--, a += a_step, b += b_stride)
-        multiply_step(sums, a, a_row, b, rows, vectors, guard);
+    walk w = {p->a.cells + row * p->a.row + cells.begin * p->a.step,
+              (const real *)p->b + lane + cells.begin * p->b_stride,
+              p->a.row,
+              p->a.step,
+              p->b_stride,
+              NULL};
+    vec sums[MOST_BLOCK_ROWS][PANEL_VECTORS];
+    sum_steps(sums, &w, mha_range_length(cells), rows, vectors, (block_kind){guard, false}, queue);
     finish_run(p, sums, row, lane, done, rows, vectors);
 }
 
@@ -201,7 +77,7 @@ typedef void block_function(const mha_product *p, int64_t row, int64_t end, int6
 #endif
 
 EACH_BLOCK(DEFINE_BLOCK)
-static block_function *const blocks[PANEL_VECTORS][NARROW_ROWS + 1] = {EACH_BLOCK(LIST_BLOCK)};
+static block_function *const blocks[PANEL_VECTORS][MOST_BLOCK_ROWS + 1] = {EACH_BLOCK(LIST_BLOCK)};
 
 /* All the rows of `vectors` columns. */
 MHA_INLINE void multiply_columns(const mha_product *p, int64_t lane, int vectors,
@@ -229,6 +105,15 @@ static __attribute__((noinline)) void multiply_guarded(const mha_product *p) {
     }
 }
 
+/* About how many runs of a block the product takes. */
+MHA_INLINE int64_t count_runs(const mha_product *p) {
+    const int64_t across = mha_ceil_div(p->lanes, (int64_t)PANEL_VECTORS * LANES);
+    const int64_t deep = p->quad_lanes ? 1 : mha_ceil_div(p->depth, MHA_RUN_CELLS);
+    const int64_t down =
+        p->lanes >= (int64_t)PANEL_VECTORS * LANES ? p->rows / MICRO_ROWS : p->rows / ROWS_FOR(1);
+    return mha_max(across * deep * down, 1);
+}
+
 /* `depth` is at least 1. */
 static void multiply(const mha_product *p) {
     if (p->guard != MHA_UNGUARDED) {
@@ -240,8 +125,13 @@ static void multiply(const mha_product *p) {
     for (int i = 0; p->prefetch && i < MHA_PREFETCHES; i++)
         queue.end = list_lines(queue.end, lines + MOST_LINES, &p->prefetch[i]);
     if (queue.end > lines)
-        queue.quota = 1 + (queue.end - lines) * MICRO_ROWS * PANEL_VECTORS * LANES *
-                              mha_min(p->depth, MHA_RUN_CELLS) / (p->rows * p->lanes * p->depth);
+        queue.quota = 1 + (queue.end - lines) / count_runs(p);
+#ifdef vec_broadcast_quad
+    if (p->quad_lanes) {
+        multiply_quads(p, &queue);
+        return;
+    }
+#endif
     int64_t vectors = 0;
     for (int64_t lane = 0; lane < p->lanes; lane += vectors * LANES) {
         /* 3 + 2 is quicker than 4 + 1, as a single vector waits on loads. */

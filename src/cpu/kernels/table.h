@@ -10,12 +10,6 @@
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/softmax.h"
 #include "cpu/kernels/store.h"
-#ifdef vec_interleave_low
-#include "cpu/kernels/narrow.h"
-#define NARROW_PRODUCT multiply_narrow
-#else
-#define NARROW_PRODUCT multiply
-#endif
 #if !PAIRED
 #include "cpu/kernels/gradient.h"
 #include "cpu/kernels/measure.h"
@@ -33,10 +27,12 @@ const mha_kernels KERNELS = {
     .pack_rows = pack_rows,
     .pack_stacked = pack_stacked,
     .pack_panel = pack_panel,
+#ifdef vec_broadcast_quad
+    .pack_quads = pack_quads,
+#endif
     .store_rows = store_rows,
     .store_panel = store_panel,
     .multiply = multiply,
-    .multiply_narrow = NARROW_PRODUCT,
     .peak_loop = peak_loop,
     .few_dots = few_dots,
     .few_sums = few_sums,

@@ -102,6 +102,19 @@ MHA_INLINE void vec_transpose(vec block[LANES]) {
     }
 }
 
+/* The two stages from `first` on, for four vectors of 16 lanes. Stages 0 and 1 transpose the lanes
+ * within each quarter, and stages 2 and 3 the quarters. */
+MHA_INLINE void vec_transpose_four(vec four[4], int first) {
+    UNROLLED
+    for (int stage = first; stage < first + 2; stage++) {
+        const vec next[4] = {vec_evens(four[0], four[1], stage), vec_evens(four[2], four[3], stage),
+                             vec_odds(four[0], four[1], stage), vec_odds(four[2], four[3], stage)};
+        UNROLLED
+        for (int i = 0; i < 4; i++)
+            four[i] = next[i];
+    }
+}
+
 /* Lane i of the result is the sum of block[i], in the same order for every i. Spoils the block. */
 MHA_INLINE vec vec_sum_each(vec block[LANES]) {
     UNROLLED

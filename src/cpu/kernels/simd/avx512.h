@@ -56,15 +56,8 @@ MHA_INLINE vec vec_odds(vec a, vec b, int stage) {
     return stage < 2 ? (vec)_mm512_shuffle_ps(a, b, 0xdd) : odd_quarters(a, b);
 }
 
-#define vec_interleave_low _mm512_unpacklo_ps
-#define vec_interleave_high _mm512_unpackhi_ps
-
-MHA_INLINE vec vec_broadcast_two(const char *from) {
-    typedef int64_t wide_lanes __attribute__((vector_size(VECTOR_BYTES)));
-    int64_t two;
-    memcpy(&two, from, sizeof two);
-    return (vec)((wide_lanes){0} + two);
-}
+#define vec_permute(x, lanes) ((vec)_mm512_permutexvar_ps((__m512i)(lanes), x))
+#define vec_broadcast_quad(from) ((vec)_mm512_broadcast_f32x4(_mm_loadu_ps((const void *)(from))))
 
 MHA_INLINE vec load_bf16(const char *from) {
     return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from)) << 16);

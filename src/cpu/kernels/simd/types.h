@@ -13,8 +13,8 @@
  *     load_bf16, store_u16, load_i8, load_f16, store_f16
  *   and, for a shorter exp:
  *     vec_round, vec_scale_by_power(x, n): x 2^n, which is 0 at n = -inf even if x is NaN
- *   and, to use narrow.h:
- *     vec_interleave_low, vec_interleave_high, vec_broadcast_two
+ *   and, to use quads.h with 16 lanes:
+ *     vec_broadcast_quad, vec_permute(x, lanes)
  *   and if PAIRED:
  *     vec_dot_pairs, vec_pair_neighbours, vec_pair_lanes, vec_pair_halves, load_half */
 #ifndef MHA_SIMD_TYPES_H
