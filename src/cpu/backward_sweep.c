@@ -77,6 +77,7 @@ typedef struct sweep {
     const mha_problem *problem;
     key_sums d_keys, d_values;
     bool wants_queries, wants_mask;
+    bool pairs_early; /* the softmax's gradient comes as cells, as nothing else needs its reals */
     bool finite;
 
     mha_range span; /* of the tile of keys at hand */
@@ -253,10 +254,12 @@ static void differentiate_softmax(const sweep *s, int64_t index, const mha_tile 
     const mha_kernels *kernels = s->pass->kernels;
     const mha_view *d_weights = &s->at->gradients.weights;
     const int64_t keys = mha_range_length(tile->keys);
-    const mha_tile_gradient gradient = {
-        panel_part(s, index, s->at->top), panel_part(s, index, s->at->inverse),
-        panel_part(s, index, s->at->delta), shared_part(s, s->at->d_scores),
-        d_weights->given ? shared_part(s, s->at->d_weights) : NULL};
+    const mha_tile_gradient gradient = {panel_part(s, index, s->at->top),
+                                        panel_part(s, index, s->at->inverse),
+                                        panel_part(s, index, s->at->delta),
+                                        shared_part(s, s->at->d_scores),
+                                        shared_part(s, s->at->spare),
+                                        d_weights->given ? shared_part(s, s->at->d_weights) : NULL};
     if (s->problem->value_dim == 0)
         memset(gradient.gradient, 0, (size_t)(keys * tile->stride * kernels->real_size));
     else
@@ -276,7 +279,7 @@ static void differentiate_softmax(const sweep *s, int64_t index, const mha_tile 
             mha_panel_key_columns(start, tile->panel, s->head, d_weights, tile->keys);
         kernels->pack_panel(shared_part(s, s->at->d_weights), tile->stride, &rows);
     }
-    kernels->softmax_gradient(tile, s->problem, &gradient);
+    (s->pairs_early ? s->pass->products : kernels)->softmax_gradient(tile, s->problem, &gradient);
 }
 
 static void add_to_mask(sweep *s, const mha_tile *tile) {
@@ -290,12 +293,30 @@ static void add_to_mask(sweep *s, const mha_tile *tile) {
     kernels->add_rows(&rows, by_row, s->pass->tile_keys);
 }
 
+/* For each key of the tile, bounds on the rows that see it. */
+static void find_rows_of_keys(int32_t *first_row, int32_t *end_row, const mha_tile *tile) {
+    const mha_panel *panel = tile->panel;
+    const mha_range keys = tile->keys;
+    int32_t row = 0;
+    for (int64_t key = keys.begin; key < keys.end; key++) {
+        while (row < panel->rows && panel->end[row] <= key)
+            row++;
+        first_row[key - keys.begin] = row;
+    }
+    row = (int32_t)panel->rows;
+    for (int64_t key = keys.end; key-- > keys.begin;) {
+        while (row > 0 && panel->begin[row - 1] > key)
+            row--;
+        end_row[key - keys.begin] = row;
+    }
+}
+
 /* sums[key] += the sum over the panel's rows of factors[key][row] * stacked[row]. */
 static void add_to_keys(const sweep *s, const mha_tile *tile, key_sums sums, const char *factors,
-                        const void *stacked) {
+                        const void *stacked, const mha_spans *spans) {
     const mha_kernels *products = s->pass->products;
     const int64_t keys = mha_range_length(tile->keys);
-    if (products->paired) {
+    if (products->paired && !s->pairs_early) {
         const mha_rows rows =
             mha_buffer_rows(products, factors, tile->stride, keys, tile->panel->rows);
         products->pack_rows(shared_part(s, s->at->spare), tile->stride, &rows);
@@ -312,6 +333,7 @@ static void add_to_keys(const sweep *s, const mha_tile *tile, key_sums sums, con
                        .lanes = mha_whole_vectors(products, sums.columns),
                        .depth = mha_cells(products, tile->panel->rows),
                        .update = MHA_ADD,
+                       .spans = spans,
                        .guard = tile->careful ? MHA_GUARD_A : MHA_UNGUARDED});
 }
 
@@ -321,23 +343,31 @@ static void differentiate_tile(sweep *s, int64_t index, mha_range keys) {
     mha_tile tile = {
         panel, shared_part(s, s->at->scores), panel->lanes, keys, false, s->at->careful, {0, 0}};
     char *d_scores = shared_part(s, s->at->d_scores);
+    char *spare = shared_part(s, s->at->spare);
+    int32_t first_row[MHA_MAX_TILE_KEYS], end_row[MHA_MAX_TILE_KEYS];
+    const mha_spans rows = {first_row, end_row, 0};
+    const mha_spans *spans = s->task->owns_keys && mha_has_edge(&tile) ? &rows : NULL;
+    if (spans)
+        find_rows_of_keys(first_row, end_row, &tile);
     score_again(s, index, &tile);
     differentiate_softmax(s, index, &tile);
     if (s->d_values.reals)
-        add_to_keys(s, &tile, s->d_values, tile.scores, panel_part(s, index, s->at->stacked_d_out));
+        add_to_keys(s, &tile, s->d_values, tile.scores, panel_part(s, index, s->at->stacked_d_out),
+                    spans);
     if (s->wants_mask)
         add_to_mask(s, &tile);
     if (s->problem->softcap > 0)
         pass->kernels->multiply_elements(d_scores, shared_part(s, s->at->slopes),
                                          mha_range_length(keys) * tile.stride);
     if (s->d_keys.reals)
-        add_to_keys(s, &tile, s->d_keys, d_scores, panel_part(s, index, s->at->stacked_queries));
+        add_to_keys(s, &tile, s->d_keys, d_scores, panel_part(s, index, s->at->stacked_queries),
+                    spans);
     if (s->wants_queries)
         pass->products->multiply(&(mha_product){
             .c = panel_part(s, index, s->at->d_queries),
             .c_stride = panel->lanes,
             .a = mha_skip_keys(pass, s->stacked_keys, true, keys.begin - s->span.begin),
-            .b = mha_stack_tile(pass, &tile, d_scores, shared_part(s, s->at->spare)),
+            .b = s->pairs_early ? spare : mha_stack_tile(pass, &tile, d_scores, spare),
             .b_stride = tile.stride,
             .rows = s->problem->dim,
             .lanes = panel->lanes,
@@ -429,6 +459,8 @@ bool mha_backward_sweep(const mha_backward_task *task) {
                .wants_queries = task->owns_rows && g->q.given,
                .wants_mask = task->owns_keys && g->mask.given,
                .finite = true};
+    s.pairs_early = s.pass->products->paired && !at->careful && !s.wants_mask &&
+                    !g->weights.given && !p->gates.given && !(p->softcap > 0);
     if (!task->owns_rows && mha_range_is_empty(task->keys))
         return true;
     s.d_keys = start_key_sums(&s, &g->k, p->dim, at->key_sums);

@@ -77,6 +77,13 @@ typedef struct mha_operand {
  * error of a long sum small. */
 #define MHA_RUN_CELLS 256
 
+/* Where each row of a may be other than 0, in elements that count from `origin` at its first. A
+ * product of a single run can skip the rest. */
+typedef struct mha_spans {
+    const int32_t *begin, *end;
+    int64_t origin;
+} mha_spans;
+
 /* c[rows][lanes] from a[rows][depth] and b[depth][lanes]; `lanes` is whole vectors. */
 typedef struct mha_product {
     void *c;
@@ -92,8 +99,7 @@ typedef struct mha_product {
     const void *rescale;
     void *tops;       /* NULL, or for each lane a real to raise to the largest c of some rows: */
     mha_range topped; /* these. Needs MHA_SET and a single run */
-    const struct mha_tile
-        *weights;             /* NULL, or the tile in a: its rows skip the keys they do not see */
+    const mha_spans *spans;   /* or NULL */
     const mha_rows *prefetch; /* MHA_PREFETCHES of them, or NULL */
 } mha_product;
 
@@ -135,6 +141,7 @@ typedef struct mha_softmax_state {
 typedef struct mha_tile_gradient {
     const void *top, *inverse, *delta; /* for each lane: see gradient.h */
     void *gradient;                    /* in: of the heads' weights; out: of the scores */
+    void *stacked;                     /* paired kernels: room for dS as pack_stacked() gives it */
     const void *of_weights;            /* the gradient of the returned weights, or NULL */
 } mha_tile_gradient;
 
@@ -206,7 +213,8 @@ typedef struct mha_kernels {
     void (*softmax_step)(const mha_tile *tile, const mha_softmax_state *state, void *stacked);
     void (*invert_sums)(double *factors, const void *sums, int64_t lanes, double gain);
 
-    /* gradient.h */
+    /* gradient.h. The paired one is for plain tiles, and leaves its results as pack_rows() would.
+     */
     void (*softmax_gradient)(const mha_tile *tile, const mha_problem *problem,
                              const mha_tile_gradient *gradient);
     void (*multiply_elements)(void *reals, const void *factors, int64_t count);

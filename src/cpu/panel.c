@@ -77,15 +77,22 @@ static void apply_mask_rows(mha_panel *panel, const mha_head *head) {
     const mha_mask_index mask = head->pass->mask;
     const mha_sequence s = head->sequence;
     const int64_t lanes = panel->lanes;
+    /* As under a padding mask, all the lanes may share one row of it. */
+    const bool shared = mask.query == 0 && (mask.head == 0 || panel->consecutive);
+    int32_t begin[MHA_MAX_LANES], end[MHA_MAX_LANES];
     bool all_ranges = true;
     bool has_holes = false;
-    for (int64_t lane = 0; lane < lanes; lane++) {
+    for (int64_t lane = 0; lane < (shared ? 1 : lanes); lane++) {
         const mha_mask_row *row = mha_mask_row_at(&mask, &s, panel->head[lane], panel->query[lane]);
         const mha_range keys = mha_mask_row_keys(row, &s);
         all_ranges &= row->is_range;
         has_holes |= row->has_holes;
-        panel->begin[lane] = larger(panel->begin[lane], (int32_t)keys.begin);
-        panel->end[lane] = smaller(panel->end[lane], (int32_t)keys.end);
+        begin[lane] = (int32_t)keys.begin;
+        end[lane] = (int32_t)keys.end;
+    }
+    for (int64_t lane = 0; lane < lanes; lane++) {
+        panel->begin[lane] = larger(panel->begin[lane], begin[shared ? 0 : lane]);
+        panel->end[lane] = smaller(panel->end[lane], end[shared ? 0 : lane]);
     }
     panel->reads_mask = !all_ranges;
     panel->has_holes = has_holes;

@@ -44,6 +44,11 @@ MHA_INLINE mha_range mha_tile_around(int64_t key, int64_t origin, int64_t size, 
     return mha_range_overlap((mha_range){begin, begin + size}, seen);
 }
 
+/* Whether some row's range ends inside the tile. */
+MHA_INLINE bool mha_has_edge(const mha_tile *tile) {
+    return tile->keys.begin < tile->panel->clear.begin || tile->keys.end > tile->panel->clear.end;
+}
+
 /* Paired keys always start on an even one, so that a pair is the same for every panel. */
 MHA_INLINE mha_range mha_whole_cells(const mha_pass *pass, mha_range keys) {
     return (mha_range){pass->products->paired ? keys.begin & ~1 : keys.begin, keys.end};

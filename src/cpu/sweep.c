@@ -145,9 +145,9 @@ typedef struct lookahead {
     char *queries[MHA_MAX_LANES], *outputs[MHA_MAX_LANES];
 } lookahead;
 
-/* The same rows of the next head, which is most often the next task. */
-static mha_rows in_next_head(mha_rows rows, int64_t head_bytes) {
-    rows.first = mha_guess(rows.first, head_bytes);
+/* To fetch: the same rows of the next head, which is most often the next task. */
+MHA_INLINE mha_rows in_next_head(mha_rows rows, const mha_view *view) {
+    rows.first = mha_guess(rows.first, view->head);
     rows.count = rows.list ? 0 : rows.count;
     return rows;
 }
@@ -163,7 +163,7 @@ static void look_past_panel(lookahead *next, const mha_sweep *sweep, int64_t ind
              mha_head_rows(&sweep->head) <= sweep->panel_count * sweep->head.pass->panel_rows)
         next->while_scoring[1] = in_next_head(
             mha_panel_rows(next->queries, mha_sweep_panel(sweep, 0), &sweep->head, &p->q, p->dim),
-            p->q.head);
+            &p->q);
     if (is_last)
         next->while_summing[1] =
             mha_panel_rows(next->outputs, panel, &sweep->head, &p->out, p->value_dim);
@@ -177,8 +177,7 @@ MHA_INLINE void add_values(const mha_sweep *sweep, int64_t index, const mha_tile
     const int64_t columns = sweep->head.pass->problem->value_dim;
     const int64_t cell = products->real_size;
     const bool by_row = sweep->row_outputs;
-    const bool slants =
-        tile->keys.begin < tile->panel->clear.begin || tile->keys.end > tile->panel->clear.end;
+    const mha_spans spans = {tile->panel->begin, tile->panel->end, tile->keys.begin};
     const int64_t lanes = by_row ? mha_whole_vectors(products, columns) : tile->panel->lanes;
     products->multiply(
         &(mha_product){.c = mha_sweep_part(sweep, index, sweep->layout->outputs),
@@ -196,7 +195,7 @@ MHA_INLINE void add_values(const mha_sweep *sweep, int64_t index, const mha_tile
                        .guard = !sweep->careful ? MHA_UNGUARDED
                                 : by_row        ? MHA_GUARD_A
                                                 : MHA_GUARD_B,
-                       .weights = by_row && slants ? tile : NULL,
+                       .spans = by_row && mha_has_edge(tile) ? &spans : NULL,
                        .prefetch = prefetch});
 }
 
@@ -231,7 +230,7 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
             next.while_scoring[0] = values;
             next.while_summing[0] =
                 head->sequence.valid_keys <= pass->tile_keys
-                    ? in_next_head(rows, p->k.head)
+                    ? in_next_head(rows, &p->k)
                     : mha_key_rows(&next.keys, head, &p->k, p->dim, shared->next);
         }
     }

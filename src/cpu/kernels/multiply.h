@@ -12,25 +12,25 @@
 #define ROWS_FOR(vectors)                                                                          \
     ((vectors) == 1 ? (PAIRED ? 12 : 8) : (vectors) < PANEL_VECTORS ? 8 : MICRO_ROWS)
 
-/* The cells of a tile's keys, a single run, that any of these rows sees. */
-MHA_INLINE mha_range seen_cells(const mha_tile *tile, int64_t row, int rows) {
-    int32_t begin = INT32_MAX, end = 0;
+/* The cells that the spans of these rows cover. */
+MHA_INLINE mha_range spanned_cells(const mha_product *p, int64_t row, int rows) {
+    const mha_spans *spans = p->spans;
+    mha_range hull = {INT32_MAX, 0};
     UNROLLED
     for (int i = 0; i < rows; i++) {
-        begin = tile->panel->begin[row + i] < begin ? tile->panel->begin[row + i] : begin;
-        end = tile->panel->end[row + i] > end ? tile->panel->end[row + i] : end;
+        hull.begin = mha_min(hull.begin, spans->begin[row + i]);
+        hull.end = mha_max(hull.end, spans->end[row + i]);
     }
-    const mha_range keys = mha_range_overlap((mha_range){begin, end}, tile->keys);
-    if (mha_range_is_empty(keys))
-        return (mha_range){0, 0};
-    return (mha_range){(keys.begin - tile->keys.begin) >> PAIRED,
-                       (keys.end - tile->keys.begin + PAIRED) >> PAIRED};
+    const mha_range cells = {
+        mha_max(hull.begin - spans->origin, 0) >> PAIRED,
+        mha_min(mha_max(hull.end - spans->origin + PAIRED, 0) >> PAIRED, p->depth)};
+    return mha_range_is_empty(cells) ? (mha_range){0, 0} : cells;
 }
 
 MHA_INLINE void multiply_run(const mha_product *p, int64_t row, int64_t lane, int64_t done,
                              int rows, int vectors, mha_guard guard, line_queue *queue) {
-    const mha_range cells = p->weights ? seen_cells(p->weights, row, rows)
-                                       : mha_range_from(done, MHA_RUN_CELLS, p->depth);
+    const mha_range cells =
+        p->spans ? spanned_cells(p, row, rows) : mha_range_from(done, MHA_RUN_CELLS, p->depth);
     walk w = {p->a.cells + row * p->a.row + cells.begin * p->a.step,
               (const real *)p->b + lane + cells.begin * p->b_stride,
               p->a.row,

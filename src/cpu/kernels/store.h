@@ -158,15 +158,21 @@ static void add_rows(const mha_rows *rows, const void *reals, int64_t stride) {
     }
 }
 
+MHA_INLINE vec add_products(vec sum, vec a, vec b) {
+    return vec_fma(a, vec_keep(a != 0, b), sum);
+}
+
 MHA_INLINE void dot_rows_as(double *dots, const mha_rows a, const mha_rows b, int format) {
+    const int64_t whole_end = a.columns & -LANES;
     for (int64_t row = 0; row < a.count; row++) {
+        const row_ref x = row_at(&a, row, format), y = row_at(&b, row, format);
         vec sum = vec_zero();
-        for (int64_t column = 0; column < a.columns; column += LANES) {
-            const vec x = load_row_checked(&a, row_at(&a, row, format), column, format);
-            sum = vec_fma(
-                x, vec_keep(x != 0, load_row_checked(&b, row_at(&b, row, format), column, format)),
-                sum);
-        }
+        for (int64_t column = 0; column < whole_end; column += LANES)
+            sum = add_products(sum, load_row(&a, x, column, true, format),
+                               load_row(&b, y, column, true, format));
+        if (whole_end < a.columns)
+            sum = add_products(sum, load_row(&a, x, whole_end, false, format),
+                               load_row(&b, y, whole_end, false, format));
         dots[row] += vec_sum_lanes(sum);
     }
 }

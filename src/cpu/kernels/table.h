@@ -6,12 +6,12 @@
 
 #include "cpu/kernels/few_dots.h"
 #include "cpu/kernels/few_sums.h"
+#include "cpu/kernels/gradient.h"
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/softmax.h"
 #include "cpu/kernels/store.h"
 #if !PAIRED
-#include "cpu/kernels/gradient.h"
 #include "cpu/kernels/measure.h"
 #include "cpu/kernels/rules.h"
 #include "cpu/kernels/scan.h"
@@ -37,13 +37,13 @@ const mha_kernels KERNELS = {
     .few_dots = few_dots,
     .few_sums = few_sums,
     .softmax_step = softmax_step,
+    .softmax_gradient = softmax_gradient,
 #if !PAIRED
     .add_rows = add_rows,
     .dot_rows = dot_rows,
     .invert_sums = invert_sums,
     .apply_rules = apply_rules,
     .drop = drop,
-    .softmax_gradient = softmax_gradient,
     .multiply_elements = multiply_elements,
     .normalize = normalize,
     .strongest = strongest,
