@@ -11,7 +11,7 @@ mha_status mha_attention_prepare(mha_attention_job *job, const mha_problem *prob
     job->inspects = problem->weights.given || statistics;
     if (job->inspects)
         MHA_TRY(mha_inspection_init(&job->inspect.request, problem, statistics));
-    MHA_TRY(mha_pass_init(&job->pass, problem));
+    MHA_TRY(mha_pass_init(&job->pass, problem, job->inspects));
     if (job->inspects)
         MHA_TRY(mha_inspect_prepare(&job->inspect, &job->pass));
     if (job->inspects && job->inspect.finishes)
@@ -20,6 +20,7 @@ mha_status mha_attention_prepare(mha_attention_job *job, const mha_problem *prob
 }
 
 void mha_attention_run(mha_attention_job *job) {
+    mha_confirm_mask(&job->pass.mask, job->pass.problem, job->pass.kernels, NULL);
     if (job->inspects)
         mha_inspect_run(&job->inspect);
     if (!job->inspects || !job->inspect.finishes)
@@ -53,7 +54,7 @@ static mha_status chosen_weights(const mha_tensor *q, const mha_tensor *k, const
         problem.keys = mha_clamp(mha_tensor_extent(weights, 0), 0, problem.keys);
     MHA_TRY(mha_problem_check_indices(&problem));
     MHA_TRY(mha_inspection_choose(&job.request, &problem, heads, queries, weights));
-    MHA_TRY(mha_pass_init(&pass, &problem));
+    MHA_TRY(mha_pass_init(&pass, &problem, true));
     MHA_TRY(mha_inspect_prepare(&job, &pass));
     mha_inspect_run(&job);
     return MHA_OK;

@@ -97,7 +97,7 @@ mha_status mha_backward_prepare(mha_backward *job, const mha_problem *problem,
     const mha_gradient_views *g = &setup->gradients;
     MHA_TRY(mha_gradients_init(&setup->gradients, p, gradients));
     MHA_TRY(mha_problem_check_indices(p));
-    MHA_TRY(mha_pass_init(&job->pass, p));
+    MHA_TRY(mha_pass_init(&job->pass, p, p->weights.given));
     mha_backward_choose_tiles(&job->pass);
     job->tensors = gradients;
 
@@ -161,6 +161,7 @@ static void sum_sink_terms(const mha_backward *job) {
 }
 
 void mha_backward_run(mha_backward *job) {
+    mha_confirm_mask(&job->pass.mask, job->pass.problem, job->pass.kernels, &job->setup.gradients);
     /* A NaN may have come from behind a mask, as 0 * NaN; then all is done again, with care. */
     for (job->setup.careful = false;; job->setup.careful = true) {
         if (job->tensors->mask)

@@ -5,11 +5,6 @@
 #include "cpu/sweep.h"
 #include "cpu/threads.h"
 
-/* A KV head with no more rows than this cannot occupy many cores, so its keys are split instead.
- * The choice rests on the sequence alone, never on threads or batch, which keeps the bits fixed. */
-#define MHA_SPLIT_ROWS 64
-#define MHA_SPLIT_KEYS 512 /* in a chunk */
-
 typedef struct mha_forward {
     const mha_pass *pass;
     mha_sweep_layout layout;

@@ -227,6 +227,7 @@ typedef struct mha_kernels {
     /* scan.h: how many of the first, or last, bytes repeat the 8-byte pattern. */
     int64_t (*leading_run)(const char *bytes, int64_t count, uint64_t pattern);
     int64_t (*trailing_run)(const char *bytes, int64_t count, uint64_t pattern);
+    double (*largest_magnitude)(const mha_rows *rows); /* infinite if any is NaN */
 } mha_kernels;
 
 /* The kernels for operands of this dtype. */

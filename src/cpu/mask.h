@@ -3,13 +3,7 @@
 #ifndef MHA_CPU_MASK_H
 #define MHA_CPU_MASK_H
 
-#include "cpu/kernels.h"
-
-typedef struct mha_mask_row {
-    int32_t begin, end; /* from the first key that it shows to the last */
-    bool is_range;      /* it shows every key between them, and adds nothing */
-    bool has_holes;     /* it hides keys between them, as far as a sample tells */
-} mha_mask_row;
+#include "cpu/mask_row.h"
 
 typedef struct mha_mask_index {
     mha_mask_row *rows;
@@ -18,13 +12,23 @@ typedef struct mha_mask_index {
     bool adds;                     /* some row is no range */
     bool has_holes;                /* some row has holes */
 
+    double faintness; /* if finite, ranges leave out faint keys, all at least this far below 0 */
+
     /* NULL, or a small mask that many heads read, as reals that lie as [matrix][key][query]. */
     char *transposed;
+    char *transposed_room;
     int64_t queries, key_stride, matrix_stride;
 } mha_mask_index;
 
+/* Reads only the mask. With `skips_faint`, mha_confirm_mask() must follow before the index is used.
+ */
 mha_status mha_index_mask(mha_mask_index *index, const mha_problem *problem,
-                          const mha_kernels *kernels);
+                          const mha_kernels *kernels, bool skips_faint);
+
+/* Skipping faint keys changes no bit if scores are too small to lift them, and no NaN lies in their
+ * way. If q, k, v and `gradients`, if given, do not promise that, this brings those keys back. */
+void mha_confirm_mask(mha_mask_index *index, const mha_problem *problem, const mha_kernels *kernels,
+                      const mha_gradient_views *gradients);
 
 MHA_INLINE const mha_mask_row *mha_mask_row_at(const mha_mask_index *index, const mha_sequence *s,
                                                int64_t head, int64_t query) {
@@ -44,9 +48,5 @@ MHA_INLINE const char *mha_transposed_mask_at(const mha_mask_index *index,
 MHA_INLINE mha_range mha_mask_row_keys(const mha_mask_row *row, const mha_sequence *s) {
     return (mha_range){row->begin - s->first_key, row->end - s->first_key};
 }
-
-/* Cuts the keys that this row of the mask hides from both ends of `keys`. */
-mha_range mha_trim_hidden(const mha_view *mask, const mha_kernels *kernels, const char *row,
-                          mha_range keys);
 
 #endif

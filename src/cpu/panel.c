@@ -17,7 +17,7 @@ static bool has_short_slants(const mha_pass *pass) {
     return middle->end - middle->begin < mha_min(few, p->keys * 3 / 4);
 }
 
-mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem) {
+mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem, bool inspects) {
     pass->problem = problem;
     MHA_TRY(mha_kernels_for(problem->dtype, &pass->products));
     pass->kernels = pass->products->unpaired;
@@ -25,7 +25,9 @@ mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem) {
         pass->products = pass->kernels; /* pairing would round the keys */
     pass->hides_pairs =
         problem->mask.given || problem->left < MHA_UNLIMITED || problem->right < MHA_UNLIMITED;
-    MHA_TRY(mha_index_mask(&pass->mask, problem, pass->kernels));
+    /* Few rows would not repay the check, and inspection counts faint keys as visible. */
+    const bool skips_faint = !inspects && problem->queries * problem->group > MHA_SPLIT_ROWS;
+    MHA_TRY(mha_index_mask(&pass->mask, problem, pass->kernels, skips_faint));
     pass->panel_rows =
         has_short_slants(pass) ? mha_min(pass->kernels->panel, 32) : pass->kernels->panel;
     /* A tile's keys and values should be few enough to fetch ahead. */

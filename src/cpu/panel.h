@@ -8,6 +8,11 @@
 
 #include "cpu/mask.h"
 
+/* A KV head with no more rows than this cannot occupy many cores, so its keys are split instead.
+ * The choice rests on the sequence alone, never on threads or batch, which keeps the bits fixed. */
+#define MHA_SPLIT_ROWS 64
+#define MHA_SPLIT_KEYS 512 /* in a chunk */
+
 /* What every task of a call reads. */
 typedef struct mha_pass {
     const mha_problem *problem;
@@ -19,7 +24,7 @@ typedef struct mha_pass {
     bool hides_pairs; /* a tile may hold hidden pairs, behind which NaN may lie */
 } mha_pass;
 
-mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem);
+mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem, bool inspects);
 
 /* One KV head of one sequence. */
 typedef struct mha_head {

@@ -1,9 +1,27 @@
-/* Finding runs in a row of a mask. The pattern repeats one element, and the row is whole
- * elements, so a step of 8 bytes from either end stays in phase. */
+/* Searches: for the largest magnitude, and for runs in a row of a mask. There the pattern repeats
+ * one element, and the row is whole elements, so a step of 8 bytes from either end stays in phase.
+ */
 #ifndef MHA_KERNELS_SCAN_H
 #define MHA_KERNELS_SCAN_H
 
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/convert.h"
+
+MHA_INLINE double largest_magnitude_as(const mha_rows rows, int format) {
+    vec largest = vec_zero();
+    ivec flags = {0};
+    for (int64_t row = 0; row < rows.count; row++) {
+        for (int64_t column = 0; column < rows.columns; column += LANES) {
+            const vec value = load_row_checked(&rows, row_at(&rows, row, format), column, format);
+            largest = vec_max(largest, vec_abs(value));
+            flags = flag_non_finite(flags, value);
+        }
+    }
+    return vec_any(flags) ? INFINITY : vec_max_lane(largest);
+}
+
+static double largest_magnitude(const mha_rows *rows) {
+    return WITH_FLOAT_FORMAT(format_of(rows), largest_magnitude_as, *rows);
+}
 
 typedef uint64_t words __attribute__((vector_size(VECTOR_BYTES)));
 

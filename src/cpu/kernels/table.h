@@ -47,6 +47,7 @@ const mha_kernels KERNELS = {
     .multiply_elements = multiply_elements,
     .normalize = normalize,
     .strongest = strongest,
+    .largest_magnitude = largest_magnitude,
     .leading_run = leading_run,
     .trailing_run = trailing_run,
 #endif

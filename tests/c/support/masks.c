@@ -45,7 +45,8 @@ mha_tensor *random_mask(ref_index shape) {
     const pattern kind = (pattern)random_between(0, PATTERNS - 1);
     const mha_dtype dtype = one_in(2) ? MHA_BOOL : random_float_dtype();
     const bool biased = kind == CLEAR || one_in(2), has_flaws = one_in(3);
-    const double hidden = dtype != MHA_F16 && one_in(5) ? -1e30 : -INFINITY;
+    const double hidden = dtype != MHA_F16 && one_in(4) ? -1e30 : -INFINITY;
+    const double zero = one_in(3) ? -0.0 : 0.0;
     shape = broadcastable(shape, one_in(10) ? 0 : kind == PADDING || one_in(6) ? 1 : 2);
     mha_tensor *mask = strided(dtype, shape);
     const int64_t queries = ref_extent(mask, -2), keys = ref_extent(mask, -1);
@@ -63,7 +64,7 @@ mha_tensor *random_mask(ref_index shape) {
                 const bool visible = !blank && attends(&p, i, j) != (j == flipped);
                 const double shown = dtype == MHA_BOOL ? (double)PICK(1, 1, 2, -128)
                                      : biased          ? random_uniform(-2, 2)
-                                                       : 0;
+                                                       : zero;
                 ref_set(mask, REF_AT(head, i, j), visible ? shown : dtype == MHA_BOOL ? 0 : hidden);
             }
         }

@@ -1,0 +1,126 @@
+#include "cpu/mask_row.h"
+
+#include <math.h>
+
+/* Elements are compared as bits, so one scan serves every dtype. */
+
+static uint64_t hidden_pattern(mha_dtype dtype) {
+    switch (dtype) {
+    case MHA_F64:
+        return UINT64_C(0xfff0000000000000);
+    case MHA_F32:
+        return UINT64_C(0xff800000ff800000);
+    case MHA_BF16:
+        return UINT64_C(0xff80ff80ff80ff80);
+    case MHA_F16:
+        return UINT64_C(0xfc00fc00fc00fc00);
+    default:
+        return 0;
+    }
+}
+
+static uint64_t pattern_of(const char *element, mha_dtype dtype) {
+    const int64_t size = mha_element_size(dtype);
+    char bytes[8];
+    for (int64_t i = 0; i < 8; i++)
+        bytes[i] = element[i & (size - 1)];
+    uint64_t pattern;
+    memcpy(&pattern, bytes, sizeof pattern);
+    return pattern;
+}
+
+MHA_INLINE int64_t strided_run(const char *element, int64_t step, int64_t count, uint64_t pattern,
+                               size_t size) {
+    int64_t run = 0;
+    while (run < count && memcmp(element + run * step, &pattern, size) == 0)
+        run++;
+    return run;
+}
+
+/* How many keys at the start of `keys`, or at their end, hold the pattern. */
+static int64_t run_length(const mha_view *mask, const mha_kernels *kernels, const char *row,
+                          mha_range keys, uint64_t pattern, bool from_end) {
+    const int64_t size = mha_element_size(mask->dtype);
+    const int64_t count = mha_range_length(keys);
+    if (count <= 0)
+        return 0;
+    if (mask->column == size)
+        return (from_end ? kernels->trailing_run : kernels->leading_run)(row + keys.begin * size,
+                                                                         count * size, pattern) >>
+               __builtin_ctzll((uint64_t)size);
+    const char *first = row + (from_end ? keys.end - 1 : keys.begin) * mask->column;
+    const int64_t step = from_end ? -mask->column : mask->column;
+    const int64_t distinct = step ? count : 1;
+    const int64_t run = size == 1   ? strided_run(first, step, distinct, pattern, 1)
+                        : size == 2 ? strided_run(first, step, distinct, pattern, 2)
+                        : size == 4 ? strided_run(first, step, distinct, pattern, 4)
+                                    : strided_run(first, step, distinct, pattern, 8);
+    return step ? run : run * count;
+}
+
+mha_range mha_trim_hidden(const mha_view *mask, const mha_kernels *kernels, const char *row,
+                          mha_range keys) {
+    const uint64_t hidden = hidden_pattern(mask->dtype);
+    keys.begin += run_length(mask, kernels, row, keys, hidden, false);
+    keys.end -= run_length(mask, kernels, row, keys, hidden, true);
+    return keys;
+}
+
+/* Looks at one key in SAMPLE_STEP. Neighbouring rows look at different ones, so that together the
+ * rows of a panel find a hole as wide as a tile. */
+static bool finds_hidden(const mha_view *mask, const char *row, mha_range keys, int64_t number) {
+    enum { SAMPLE_STEP = 256 };
+    bool found = mha_load_number(row + keys.begin * mask->column, mask->dtype) == -INFINITY;
+    for (int64_t key = keys.begin + number * 80 % SAMPLE_STEP; !found && key < keys.end;
+         key += SAMPLE_STEP)
+        found = mha_load_number(row + key * mask->column, mask->dtype) == -INFINITY;
+    return found;
+}
+
+/* How many keys at the start of `keys` add nothing. Users write that as 0.0 or as -0.0. */
+static int64_t neutral_run(const mha_view *mask, const mha_kernels *kernels, const char *row,
+                           mha_range keys) {
+    if (mha_range_is_empty(keys))
+        return 0;
+    const char *first = row + keys.begin * mask->column;
+    if (mha_load_number(first, mask->dtype) != 0)
+        return 0;
+    return run_length(mask, kernels, row, keys, pattern_of(first, mask->dtype), false);
+}
+
+/* The row as a run of the `outside` pattern, a range that adds nothing, and another such run. It
+ * reads such a row once, forwards, and leaves most others after a few elements. */
+static mha_mask_row as_range(const mha_view *mask, const mha_kernels *kernels, const char *row,
+                             int64_t keys, uint64_t outside) {
+    const int64_t begin = run_length(mask, kernels, row, (mha_range){0, keys}, outside, false);
+    const int64_t end = begin + neutral_run(mask, kernels, row, (mha_range){begin, keys});
+    const bool is_range =
+        end + run_length(mask, kernels, row, (mha_range){end, keys}, outside, false) == keys;
+    return (mha_mask_row){(int32_t)begin, (int32_t)end, is_range, false};
+}
+
+mha_mask_row mha_summarize_row(const mha_view *mask, const mha_kernels *kernels, const char *row,
+                               int64_t keys, int64_t number) {
+    const uint64_t hidden = hidden_pattern(mask->dtype);
+    const mha_mask_row start = as_range(mask, kernels, row, keys, hidden);
+    if (start.is_range)
+        return start;
+    const int64_t end =
+        keys - run_length(mask, kernels, row, (mha_range){start.end, keys}, hidden, true);
+    return (mha_mask_row){start.begin, (int32_t)end, false,
+                          finds_hidden(mask, row, (mha_range){start.end, end}, number)};
+}
+
+double mha_faint_range(mha_mask_row *summary, const mha_view *mask, const mha_kernels *kernels,
+                       const char *row, int64_t keys) {
+    const char *edge =
+        mha_load_number(row, mask->dtype) == 0 ? row + (keys - 1) * mask->column : row;
+    const double bias = mha_load_number(edge, mask->dtype);
+    if (!(bias <= -MHA_FAINT && isfinite(bias)))
+        return 0;
+    const mha_mask_row range = as_range(mask, kernels, row, keys, pattern_of(edge, mask->dtype));
+    if (!range.is_range || range.begin == range.end)
+        return 0;
+    *summary = range;
+    return -bias;
+}
