@@ -1,67 +1,8 @@
 #include "cpu/backward_sweep.h"
 
-#include "base/memory.h"
 #include "cpu/keys.h"
 #include "cpu/scalar_softmax.h"
-
-void mha_backward_choose_tiles(mha_pass *pass) {
-    /* A panel's rows are the depth of the products for dK and dV, which wants to be long; two
-     * tiles have to share L1. Both figures set the bits, so neither may depend on the lengths. */
-    pass->panel_rows = mha_max(pass->kernels->panel, 32);
-    pass->tile_keys = 96;
-}
-
-/* A gradient of reals in whole vectors can hold its own sums. */
-static bool sums_in_place(const mha_kernels *kernels, const mha_view *view, int64_t columns) {
-    return view->dtype == kernels->real && view->column == kernels->real_size &&
-           columns == mha_whole_vectors(kernels, columns) &&
-           (uintptr_t)view->data % (uintptr_t)kernels->real_size == 0;
-}
-
-static int64_t sum_row_bytes(const mha_kernels *kernels, const mha_view *view, int64_t columns) {
-    if (!view->given || sums_in_place(kernels, view, columns))
-        return 0;
-    return mha_padded_stride(kernels, columns) * kernels->real_size;
-}
-
-int64_t mha_key_sum_bytes(const mha_backward_setup *setup, const mha_pass *pass, int64_t keys) {
-    return mha_size_product(
-        keys, sum_row_bytes(pass->kernels, &setup->gradients.k, pass->problem->dim) +
-                  sum_row_bytes(pass->kernels, &setup->gradients.v, pass->problem->value_dim));
-}
-
-void mha_backward_lay_out(mha_backward_setup *setup, const mha_pass *pass, int64_t keys) {
-    const mha_problem *p = pass->problem;
-    const mha_kernels *kernels = pass->kernels;
-    const int64_t row_bytes = pass->panel_rows * kernels->real_size;
-    const int64_t dim = mha_padded_stride(kernels, p->dim);
-    const int64_t value_dim = mha_padded_stride(kernels, p->value_dim);
-    const int64_t panels = setup->block_rows / pass->panel_rows;
-    mha_backward_setup *at = setup;
-    at->bytes = at->panel_bytes = 0;
-    at->queries = mha_reserve(&at->panel_bytes, p->dim, row_bytes);
-    at->d_out = mha_reserve(&at->panel_bytes, p->value_dim, row_bytes);
-    at->stacked_queries = mha_reserve(&at->panel_bytes, dim, row_bytes);
-    at->stacked_d_out = mha_reserve(&at->panel_bytes, value_dim, row_bytes);
-    at->d_queries = mha_reserve(&at->panel_bytes, p->dim, row_bytes);
-    at->top = mha_reserve(&at->panel_bytes, 1, row_bytes);
-    at->inverse = mha_reserve(&at->panel_bytes, 1, row_bytes);
-    at->delta = mha_reserve(&at->panel_bytes, 1, row_bytes);
-    at->scores = mha_reserve(&at->bytes, pass->tile_keys, row_bytes);
-    at->d_scores = mha_reserve(&at->bytes, pass->tile_keys, row_bytes);
-    at->spare = mha_reserve(&at->bytes, pass->tile_keys, row_bytes);
-    at->slopes = mha_reserve(&at->bytes, pass->tile_keys, row_bytes);
-    at->d_weights = mha_reserve(&at->bytes, pass->tile_keys, row_bytes);
-    at->few_queries = mha_reserve(&at->bytes, dim, MHA_FEW_ROWS * kernels->real_size);
-    at->per_panel = mha_reserve(&at->bytes, panels, at->panel_bytes);
-    at->panels = mha_reserve(&at->bytes, panels, sizeof(mha_panel));
-    at->keys = mha_reserve(&at->bytes, 1, mha_key_buffer_bytes(pass, p->dim));
-    at->stacked_keys = mha_reserve(&at->bytes, 1, mha_key_buffer_bytes(pass, p->dim));
-    at->values = mha_reserve(&at->bytes, 1, mha_key_buffer_bytes(pass, p->value_dim));
-    at->key_sums = mha_reserve(&at->bytes, keys, sum_row_bytes(kernels, &at->gradients.k, p->dim));
-    at->value_sums =
-        mha_reserve(&at->bytes, keys, sum_row_bytes(kernels, &at->gradients.v, p->value_dim));
-}
+#include "cpu/scores.h"
 
 /* The sums for the gradient of k or v, from the task's first key on. NULL if it is not wanted. */
 typedef struct key_sums {
@@ -108,7 +49,7 @@ static key_sums start_key_sums(const sweep *s, const mha_view *view, int64_t col
     if (!s->task->owns_keys || !view->given || columns == 0 || mha_range_is_empty(keys))
         return (key_sums){0};
     key_sums sums = {shared_part(s, part), mha_padded_stride(kernels, columns), columns};
-    if (sums_in_place(kernels, view, columns)) {
+    if (mha_sums_in_place(kernels, view, columns)) {
         sums.reals =
             mha_key_row(s->problem, view, &s->head->sequence, s->head->kv_head, keys.begin);
         sums.stride = view->row / kernels->real_size;

@@ -97,6 +97,56 @@ static bool keep_partial(const mha_sweep *sweep, int64_t index, void *context) {
     return mha_sweep_store(sweep, index, &outputs);
 }
 
+/* Sums a row's chunks into `output`, in order, and returns their joint softmax. */
+static mha_softmax merge_row(const plan *job, const mha_head *head, int64_t row, void *output,
+                             void *factors) {
+    const mha_kernels *kernels = job->pass->kernels;
+    const int64_t chunks = chunk_count(job, head);
+    const int64_t rows = mha_head_rows(head);
+    const int64_t first = partial_index(job, head, 0, row);
+    const mha_softmax *parts = job->partial_softmaxes + first;
+    mha_softmax whole = {-INFINITY, 0};
+    for (int64_t chunk = 0; chunk < chunks; chunk++)
+        whole.top = fmax(whole.top, parts[chunk * rows].top);
+    for (int64_t chunk = 0; chunk < chunks; chunk++) {
+        const double factor = mha_softmax_rescale(parts[chunk * rows].top, whole.top);
+        mha_set_real(kernels, factors, chunk, factor);
+        whole.sum += factor * parts[chunk * rows].sum;
+    }
+    kernels->multiply(&(mha_product){.c = output,
+                                     .a = {factors, 0, kernels->real_size},
+                                     .b = partial_output(job, first),
+                                     .b_stride = rows * job->partial_stride,
+                                     .rows = 1,
+                                     .lanes = job->partial_stride,
+                                     .depth = chunks});
+    return whole;
+}
+
+static void merge_chunks(const plan *job, const mha_sweep *sweep) {
+    const mha_problem *p = job->pass->problem;
+    const int64_t rows = mha_head_rows(&sweep->head);
+    char *outputs = mha_sweep_part(sweep, 0, job->layout.outputs);
+    for (int64_t first = 0; first < rows; first += MHA_FEW_ROWS) {
+        mha_panel panel;
+        mha_softmax softmaxes[MHA_FEW_ROWS];
+        double factors[MHA_MAX_LANES];
+        char *start[MHA_FEW_ROWS];
+        mha_panel_init(&panel, &sweep->head, first, mha_min(MHA_FEW_ROWS, rows - first));
+        for (int64_t row = 0; row < panel.rows; row++)
+            softmaxes[row] =
+                merge_row(job, &sweep->head, first + row,
+                          mha_reals_at(job->pass->kernels, outputs, row * job->partial_stride),
+                          sweep->memory + job->merge_factors);
+        mha_finish_rows(factors, &panel, &sweep->head, softmaxes);
+        if (p->value_dim == 0)
+            continue;
+        mha_rows out = mha_panel_rows(start, &panel, &sweep->head, &p->out, p->value_dim);
+        out.scales = factors;
+        job->pass->kernels->store_rows(&out, outputs, job->partial_stride, NULL);
+    }
+}
+
 static void run_part(void *argument, int64_t task, int worker) {
     const plan *job = argument;
     int64_t unit = job->parts == 1 ? task : task / job->parts;
@@ -124,60 +174,9 @@ static void run_part(void *argument, int64_t task, int worker) {
         mha_sweep_rows(&sweep, 0, rows);
         mha_sweep_run(&sweep, chunks == 1 ? mha_sweep_finish : keep_partial,
                       &(chunk_task){job, part});
-    }
-}
-
-/* Sums a row's chunks into `output`, in order, and returns their joint softmax. */
-static mha_softmax merge_row(const plan *job, const mha_head *head, int64_t row, void *output,
-                             void *factors) {
-    const mha_kernels *kernels = job->pass->kernels;
-    const int64_t chunks = chunk_count(job, head);
-    const int64_t rows = mha_head_rows(head);
-    const int64_t first = partial_index(job, head, 0, row);
-    const mha_softmax *parts = job->partial_softmaxes + first;
-    mha_softmax whole = {-INFINITY, 0};
-    for (int64_t chunk = 0; chunk < chunks; chunk++)
-        whole.top = fmax(whole.top, parts[chunk * rows].top);
-    for (int64_t chunk = 0; chunk < chunks; chunk++) {
-        const double factor = mha_softmax_rescale(parts[chunk * rows].top, whole.top);
-        mha_set_real(kernels, factors, chunk, factor);
-        whole.sum += factor * parts[chunk * rows].sum;
-    }
-    kernels->multiply(&(mha_product){.c = output,
-                                     .a = {factors, 0, kernels->real_size},
-                                     .b = partial_output(job, first),
-                                     .b_stride = rows * job->partial_stride,
-                                     .rows = 1,
-                                     .lanes = job->partial_stride,
-                                     .depth = chunks});
-    return whole;
-}
-
-static void merge_chunks(void *argument, int64_t unit, int worker) {
-    const plan *job = argument;
-    const mha_problem *p = job->pass->problem;
-    mha_sweep sweep = sweep_for(job, unit, worker);
-    if (chunk_count(job, &sweep.head) < 2)
-        return;
-    const int64_t rows = mha_head_rows(&sweep.head);
-    char *outputs = mha_sweep_part(&sweep, 0, job->layout.outputs);
-    for (int64_t first = 0; first < rows; first += MHA_FEW_ROWS) {
-        mha_panel panel;
-        mha_softmax softmaxes[MHA_FEW_ROWS];
-        double factors[MHA_MAX_LANES];
-        char *start[MHA_FEW_ROWS];
-        mha_panel_init(&panel, &sweep.head, first, mha_min(MHA_FEW_ROWS, rows - first));
-        for (int64_t row = 0; row < panel.rows; row++)
-            softmaxes[row] =
-                merge_row(job, &sweep.head, first + row,
-                          mha_reals_at(job->pass->kernels, outputs, row * job->partial_stride),
-                          sweep.memory + job->merge_factors);
-        mha_finish_rows(factors, &panel, &sweep.head, softmaxes);
-        if (p->value_dim == 0)
-            continue;
-        mha_rows out = mha_panel_rows(start, &panel, &sweep.head, &p->out, p->value_dim);
-        out.scales = factors;
-        job->pass->kernels->store_rows(&out, outputs, job->partial_stride, NULL);
+        /* Whoever finishes a head's last chunk merges them all, which saves a second loop. */
+        if (chunks > 1 && atomic_fetch_add(&job->chunks_done[unit], 1) == chunks - 1)
+            merge_chunks(job, &sweep);
     }
 }
 
@@ -224,6 +223,8 @@ static mha_status allocate(plan *job, const survey *all) {
     mha_reserve_workers(&bytes, job->team.workers, &job->layout.bytes);
     const int64_t chunks = mha_reserve(&bytes, sequences, sizeof(mha_range));
     const int64_t firsts = mha_reserve(&bytes, sequences, sizeof(int64_t));
+    const int64_t done =
+        mha_reserve(&bytes, sequences * job->pass->problem->kv_heads, sizeof *job->chunks_done);
     const int64_t softmaxes = mha_reserve(&bytes, all->partials, sizeof(mha_softmax));
     const int64_t outputs =
         mha_reserve(&bytes, all->partials, job->partial_stride * kernels->real_size);
@@ -231,6 +232,7 @@ static mha_status allocate(plan *job, const survey *all) {
     if (all->chunks) {
         job->chunks = (mha_range *)(job->workers + chunks);
         job->first_partial = (int64_t *)(job->workers + firsts);
+        job->chunks_done = (atomic_int *)(job->workers + done);
         job->partial_softmaxes = (mha_softmax *)(job->workers + softmaxes);
         job->partial_outputs = job->workers + outputs;
         survey_sequences(job);
@@ -257,16 +259,12 @@ mha_status mha_forward_prepare(mha_forward *job, const mha_pass *pass) {
     job->team = mha_team_limit(job->team, job->tasks);
     job->team.heavy_first = pass->hides_pairs && units < job->team.workers;
     job->heads_in_turn = all.chunks > 1 && llabs(p->k.head) < llabs(p->k.row);
-    job->partials = all.partials;
     return allocate(job, &all);
 }
 
 void mha_forward_run(mha_forward *job) {
     const mha_problem *p = job->pass->problem;
+    for (int64_t unit = 0; job->chunks_done && unit < p->batch.count * p->kv_heads; unit++)
+        atomic_init(&job->chunks_done[unit], 0);
     mha_parallel(job->team, job->tasks, run_part, job);
-    if (job->partials) {
-        const double work = (double)job->partials * (double)(4 * p->value_dim + 256);
-        mha_parallel(mha_team_limit(mha_team_for(job->team.threads, work), job->team.workers),
-                     p->batch.count * p->kv_heads, merge_chunks, job);
-    }
 }

@@ -2,6 +2,8 @@
 #ifndef MHA_CPU_FORWARD_H
 #define MHA_CPU_FORWARD_H
 
+#include <stdatomic.h>
+
 #include "cpu/sweep.h"
 #include "cpu/threads.h"
 
@@ -15,9 +17,9 @@ typedef struct mha_forward {
     char *workers;
 
     /* The results of chunks, which wait for their merge. */
-    int64_t partials;
-    mha_range *chunks;      /* for each sequence */
-    int64_t *first_partial; /* for each sequence; they lie as [kv_head][chunk][row] from there */
+    atomic_int *chunks_done; /* for each KV head of each sequence */
+    mha_range *chunks;       /* for each sequence */
+    int64_t *first_partial;  /* for each sequence; they lie as [kv_head][chunk][row] from there */
     mha_softmax *partial_softmaxes;
     char *partial_outputs;
     int64_t partial_stride;

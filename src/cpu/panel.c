@@ -65,7 +65,7 @@ void mha_panel_init(mha_panel *panel, const mha_head *head, int64_t first, int64
     mha_panel_describe(panel, head);
 }
 
-/* On 32 bits, so that loops over lanes become vector code. */
+/* On 32 bits, so that loops over rows become vector code. */
 
 MHA_INLINE int32_t smaller(int32_t a, int32_t b) {
     return a < b ? a : b;
@@ -78,23 +78,24 @@ MHA_INLINE int32_t larger(int32_t a, int32_t b) {
 static void apply_mask_rows(mha_panel *panel, const mha_head *head) {
     const mha_mask_index mask = head->pass->mask;
     const mha_sequence s = head->sequence;
-    const int64_t lanes = panel->lanes;
-    /* As under a padding mask, all the lanes may share one row of it. */
+    const int64_t rows = panel->rows;
+    /* As under a padding mask, all the rows may share one of its summaries. */
     const bool shared = mask.query == 0 && (mask.head == 0 || panel->consecutive);
     int32_t begin[MHA_MAX_LANES], end[MHA_MAX_LANES];
     bool all_ranges = true;
     bool has_holes = false;
-    for (int64_t lane = 0; lane < (shared ? 1 : lanes); lane++) {
-        const mha_mask_row *row = mha_mask_row_at(&mask, &s, panel->head[lane], panel->query[lane]);
-        const mha_range keys = mha_mask_row_keys(row, &s);
-        all_ranges &= row->is_range;
-        has_holes |= row->has_holes;
-        begin[lane] = (int32_t)keys.begin;
-        end[lane] = (int32_t)keys.end;
+    for (int64_t row = 0; row < (shared ? 1 : rows); row++) {
+        const mha_mask_row *summary =
+            mha_mask_row_at(&mask, &s, panel->head[row], panel->query[row]);
+        const mha_range keys = mha_mask_row_keys(summary, &s);
+        all_ranges &= summary->is_range;
+        has_holes |= summary->has_holes;
+        begin[row] = (int32_t)keys.begin;
+        end[row] = (int32_t)keys.end;
     }
-    for (int64_t lane = 0; lane < lanes; lane++) {
-        panel->begin[lane] = larger(panel->begin[lane], begin[shared ? 0 : lane]);
-        panel->end[lane] = smaller(panel->end[lane], end[shared ? 0 : lane]);
+    for (int64_t row = 0; row < rows; row++) {
+        panel->begin[row] = larger(panel->begin[row], begin[shared ? 0 : row]);
+        panel->end[row] = smaller(panel->end[row], end[shared ? 0 : row]);
     }
     panel->reads_mask = !all_ranges;
     panel->has_holes = has_holes;
@@ -103,13 +104,13 @@ static void apply_mask_rows(mha_panel *panel, const mha_head *head) {
 static void describe_ranges(mha_panel *panel, const mha_head *head) {
     const mha_problem *p = head->pass->problem;
     const mha_sequence s = head->sequence;
-    const int64_t lanes = panel->lanes;
+    const int64_t rows = panel->rows;
     const bool by_position = p->left < MHA_UNLIMITED || p->right < MHA_UNLIMITED;
-    for (int64_t lane = 0; lane < lanes; lane++) {
-        const mha_range keys = by_position ? mha_visible_keys(p, &s, panel->query[lane])
-                                           : (mha_range){0, s.valid_keys};
-        panel->begin[lane] = (int32_t)keys.begin;
-        panel->end[lane] = (int32_t)keys.end;
+    for (int64_t row = 0; row < rows; row++) {
+        const mha_range keys =
+            by_position ? mha_visible_keys(p, &s, panel->query[row]) : (mha_range){0, s.valid_keys};
+        panel->begin[row] = (int32_t)keys.begin;
+        panel->end[row] = (int32_t)keys.end;
     }
     panel->seen = (mha_range){0, s.valid_keys};
     panel->clear = (mha_range){0, s.valid_keys};
@@ -124,8 +125,8 @@ static void describe_ranges(mha_panel *panel, const mha_head *head) {
         apply_mask_rows(panel, head);
     int32_t seen_begin = INT32_MAX, seen_end = 0, clear_begin = 0,
             clear_end = (int32_t)s.valid_keys;
-    for (int64_t lane = 0; lane < lanes; lane++) {
-        const int32_t begin = panel->begin[lane], end = panel->end[lane];
+    for (int64_t row = 0; row < rows; row++) {
+        const int32_t begin = panel->begin[row], end = panel->end[row];
         seen_begin = smaller(seen_begin, begin < end ? begin : INT32_MAX);
         seen_end = larger(seen_end, begin < end ? end : 0);
         clear_begin = larger(clear_begin, begin);
@@ -137,38 +138,62 @@ static void describe_ranges(mha_panel *panel, const mha_head *head) {
 
 static void read_per_head(double *values, const mha_panel *panel, const mha_head *head,
                           const mha_view *view) {
-    for (int64_t lane = 0; view->given && lane < panel->lanes; lane++)
-        values[lane] = mha_load_number(
-            mha_query_row(head->pass->problem, view, &head->sequence, panel->head[lane], 0),
+    for (int64_t row = 0; view->given && row < panel->rows; row++)
+        values[row] = mha_load_number(
+            mha_query_row(head->pass->problem, view, &head->sequence, panel->head[row], 0),
             view->dtype);
+}
+
+MHA_INLINE void repeat_last_row(void *entries, size_t size, const mha_panel *panel) {
+    char *const bytes = entries;
+    const int64_t rows = panel->rows, lanes = panel->lanes;
+    char last[sizeof(double)];
+    memcpy(last, bytes + (size_t)(rows - 1) * size, size);
+    for (int64_t lane = rows; lane < lanes; lane++)
+        memcpy(bytes + (size_t)lane * size, last, size);
+}
+#define REPEAT_LAST_ROW(field) repeat_last_row(panel->field, sizeof *panel->field, panel)
+
+static void fill_spare_lanes(mha_panel *panel, const mha_problem *p) {
+    REPEAT_LAST_ROW(head);
+    REPEAT_LAST_ROW(query);
+    REPEAT_LAST_ROW(position);
+    REPEAT_LAST_ROW(begin);
+    REPEAT_LAST_ROW(end);
+    if (p->alibi.given)
+        REPEAT_LAST_ROW(slope);
+    if (p->gates.given)
+        REPEAT_LAST_ROW(gate);
+    if (p->dropout > 0) {
+        REPEAT_LAST_ROW(dropout_start);
+        REPEAT_LAST_ROW(dropout_salt);
+    }
 }
 
 void mha_panel_describe(mha_panel *panel, const mha_head *head) {
     const mha_problem *p = head->pass->problem;
-    const int64_t lanes = mha_whole_vectors(head->pass->kernels, panel->rows);
+    const int64_t rows = panel->rows;
     const int32_t q_offset = (int32_t)head->sequence.q_offset;
-    panel->lanes = lanes;
-    for (int64_t lane = mha_max(panel->rows, 1); lane < lanes; lane++) {
-        panel->head[lane] = panel->head[lane - 1];
-        panel->query[lane] = panel->query[lane - 1];
-    }
-    for (int64_t lane = 0; lane < lanes; lane++)
-        panel->position[lane] = panel->query[lane] + q_offset;
+    panel->lanes = mha_whole_vectors(head->pass->kernels, rows);
+    for (int64_t row = 0; row < rows; row++)
+        panel->position[row] = panel->query[row] + q_offset;
     describe_ranges(panel, head);
     /* The bits of few rows depend on where their keys start, so a sample must not decide that. */
     if (mha_head_rows(head) <= MHA_FEW_ROWS)
         panel->has_holes = panel->reads_mask;
     read_per_head(panel->slope, panel, head, &p->alibi);
     read_per_head(panel->gate, panel, head, &p->gates);
-    for (int64_t lane = 0; p->dropout > 0 && lane < lanes; lane++) {
-        const mha_dropout_row row = mha_dropout_row_at(p->seed, head->sequence.index,
-                                                       panel->head[lane], panel->query[lane]);
-        panel->dropout_start[lane] = row.start;
-        panel->dropout_salt[lane] = row.salt;
+    for (int64_t row = 0; p->dropout > 0 && row < rows; row++) {
+        const mha_dropout_row draws =
+            mha_dropout_row_at(p->seed, head->sequence.index, panel->head[row], panel->query[row]);
+        panel->dropout_start[row] = draws.start;
+        panel->dropout_salt[row] = draws.salt;
     }
+    if (rows < panel->lanes)
+        fill_spare_lanes(panel, p);
 }
 
-/* Skips the holes in a mask that is no range.  */
+/* Skips the holes in a mask that is no range. */
 static mha_range keys_in_mask(const mha_panel *panel, const mha_head *head, mha_range keys) {
     const mha_problem *p = head->pass->problem;
     const mha_sequence *s = &head->sequence;
@@ -192,111 +217,4 @@ mha_range mha_panel_keys(const mha_panel *panel, const mha_head *head, mha_range
     if (head->pass->products->paired && !mha_range_is_empty(keys))
         keys = mha_range_overlap(tile, (mha_range){keys.begin & ~1, (keys.end + 1) & ~1});
     return keys;
-}
-
-/* Quads give other bits, so the sequence alone decides. */
-MHA_INLINE bool uses_quads(const mha_panel *panel, const mha_head *head) {
-    const mha_kernels *products = head->pass->products;
-    return products->pack_quads && mha_max(mha_head_rows(head), panel->rows) <= products->vector &&
-           head->pass->problem->dim >= 64;
-}
-
-void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head) {
-    const mha_problem *p = head->pass->problem;
-    char *start[MHA_MAX_LANES];
-    const mha_rows rows = mha_panel_rows(start, panel, head, &p->q, p->dim);
-    if (uses_quads(panel, head))
-        head->pass->products->pack_quads(cells, &rows);
-    else
-        head->pass->products->pack_panel(cells, panel->lanes, &rows);
-}
-
-/* Whether a rule does more to the panel's dot products than hide those outside its ranges. */
-MHA_INLINE bool changes_scores(const mha_panel *panel, const mha_problem *p) {
-    return panel->reads_mask || p->softcap > 0 || p->alibi.given;
-}
-
-void mha_score_panel(mha_tile *tile, const mha_head *head, const mha_operand *keys, int64_t skipped,
-                     const void *queries, void *next_top, mha_rows prefetch[MHA_PREFETCHES]) {
-    const mha_problem *p = head->pass->problem;
-    const mha_kernels *products = head->pass->products;
-    char *start[MHA_MAX_LANES];
-    if (tile->panel->reads_mask && p->mask.row && !head->pass->mask.transposed &&
-        p->queries * p->keys > 128 * 128) {
-        prefetch[1] = mha_panel_key_columns(start, tile->panel, head, &p->mask, tile->keys);
-    }
-    const mha_range clear = mha_range_overlap(tile->panel->clear, tile->keys);
-    const bool finds_tops = next_top && !changes_scores(tile->panel, p) &&
-                            mha_cells(products, p->dim) <= MHA_RUN_CELLS &&
-                            !mha_range_is_empty(clear);
-    if (finds_tops)
-        tile->topped = (mha_range){clear.begin - tile->keys.begin, clear.end - tile->keys.begin};
-    products->multiply(
-        &(mha_product){.c = tile->scores,
-                       .tops = finds_tops ? next_top : NULL,
-                       .topped = tile->topped,
-                       .c_stride = tile->stride,
-                       .a = {keys->cells + skipped * keys->row, keys->row, keys->step},
-                       .b = queries,
-                       .b_stride = tile->panel->lanes,
-                       .rows = mha_range_length(tile->keys),
-                       .lanes = tile->panel->lanes,
-                       .depth = mha_cells(products, p->dim),
-                       .quad_lanes = uses_quads(tile->panel, head) ? tile->panel->rows : 0,
-                       .scale = &p->scale,
-                       .prefetch = prefetch});
-}
-
-void mha_pack_few_queries(void *cells, const mha_panel *panel, const mha_head *head) {
-    const mha_problem *p = head->pass->problem;
-    const mha_kernels *products = head->pass->products;
-    char *start[MHA_FEW_ROWS];
-    const mha_rows rows = mha_panel_rows(start, panel, head, &p->q, p->dim);
-    products->pack_rows(cells, mha_whole_vectors(products, p->dim), &rows);
-}
-
-void mha_score_few(const mha_tile *tile, const mha_head *head, const mha_rows *keys,
-                   const void *queries) {
-    const mha_kernels *products = head->pass->products;
-    products->few_dots(tile->scores, tile->stride, queries,
-                       mha_whole_vectors(products, keys->columns), tile->panel->rows,
-                       head->pass->problem->scale, keys);
-}
-
-void mha_apply_rules(const mha_tile *tile, const mha_head *head, void *room, void *slopes) {
-    const mha_problem *p = head->pass->problem;
-    const mha_kernels *kernels = head->pass->kernels;
-    const mha_mask_index *index = &head->pass->mask;
-    if (mha_range_length(tile->topped) == mha_range_length(tile->keys))
-        return;
-    const mha_panel *panel = tile->panel;
-    const char *bias = panel->reads_mask ? room : NULL;
-    int64_t stride = tile->stride;
-    if (bias && !tile->by_row && panel->consecutive && index->transposed) {
-        bias = mha_transposed_mask_at(index, kernels, &head->sequence, panel->head[0],
-                                      panel->query[0], tile->keys.begin);
-        stride = index->key_stride;
-    } else if (bias) {
-        char *start[MHA_MAX_LANES];
-        const mha_rows mask = mha_panel_key_columns(start, panel, head, &p->mask, tile->keys);
-        (tile->by_row ? kernels->pack_rows : kernels->pack_panel)(room, stride, &mask);
-    }
-    kernels->apply_rules(tile, p, bias, stride, slopes);
-}
-
-const void *mha_stack_tile(const mha_pass *pass, const mha_tile *tile, const void *reals,
-                           void *room) {
-    if (!pass->products->paired)
-        return reals;
-    const int64_t keys = mha_range_length(tile->keys);
-    if (tile->by_row) {
-        const mha_rows rows =
-            mha_buffer_rows(pass->kernels, reals, tile->stride, tile->panel->rows, keys);
-        pass->products->pack_rows(room, tile->stride, &rows);
-    } else {
-        const mha_rows rows =
-            mha_buffer_rows(pass->kernels, reals, tile->stride, keys, tile->panel->lanes);
-        pass->products->pack_stacked(room, tile->stride, &rows);
-    }
-    return room;
 }

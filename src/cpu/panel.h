@@ -1,5 +1,4 @@
-/* The steps that forward, backward and inspection share: describing a panel of query rows, and
- * scoring it against a tile of keys.
+/* A pass over a call, and the panels of query rows that it takes at a time.
  *
  * The rows of a KV head are numbered query * group + (head within the group), so the heads that
  * share keys lie side by side in a panel, and read those keys together. */
@@ -90,27 +89,5 @@ MHA_INLINE mha_rows mha_panel_key_columns(char **start, const mha_panel *panel,
     return mha_panel_columns(start, panel, head, view, head->sequence.first_key + keys.begin,
                              mha_range_length(keys));
 }
-
-/* Transposes the panel's queries into cells, for mha_score_panel(). */
-void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head);
-
-/* Scaled dot products of a panel's queries with the keys of a [key][lane] tile. It counts
- * the keys from the `skipped` one on, and raises `next_top`, if given, where it can. Meanwhile it
- * fetches `prefetch`, whose last entry gives way to the tile's part of a large mask. */
-void mha_score_panel(mha_tile *tile, const mha_head *head, const mha_operand *keys, int64_t skipped,
-                     const void *queries, void *next_top, mha_rows prefetch[MHA_PREFETCHES]);
-
-/* The same two steps for few rows and a [row][key] tile. */
-void mha_pack_few_queries(void *cells, const mha_panel *panel, const mha_head *head);
-void mha_score_few(const mha_tile *tile, const mha_head *head, const mha_rows *keys,
-                   const void *queries);
-
-/* Turns dot products into scores. `room` is as large as the tile; `slopes` is for backward. */
-void mha_apply_rules(const mha_tile *tile, const mha_head *head, void *room, void *slopes);
-
-/* A tile as an operand of a product that sums over keys; `room` holds it if
- * it has to be paired. */
-const void *mha_stack_tile(const mha_pass *pass, const mha_tile *tile, const void *reals,
-                           void *room);
 
 #endif

@@ -3,6 +3,7 @@
 #include "attention/dropout.h"
 #include "base/memory.h"
 #include "cpu/keys.h"
+#include "cpu/scores.h"
 
 mha_sweep_layout mha_sweep_layout_for(const mha_pass *pass, int64_t panels) {
     const mha_problem *p = pass->problem;

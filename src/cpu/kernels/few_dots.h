@@ -48,18 +48,18 @@ MHA_INLINE int64_t row_in_turn(uint64_t turn) {
     return (int64_t)(turn % STREAMS * STREAM_ROWS + turn / STREAMS);
 }
 
-MHA_INLINE void dots_step(vec *sums, const real *a, int64_t a_stride, int a_rows,
-                          const mha_rows *rows, const row_ref *refs, int width, int64_t column,
-                          bool whole, int format) {
+MHA_INLINE void dots_step(vec *sums, const real *a, int64_t a_stride, int a_rows, const group *g,
+                          int64_t first_row, int width, int64_t column, bool whole, int format) {
     vec cells[4];
     UNROLLED
-    for (int i = 0; i < a_rows; i++)
+    for (int64_t i = 0; i < a_rows; i++)
         cells[i] = vec_load(a + i * a_stride + (uint64_t)column / CELL_ELEMENTS);
     UNROLLED
-    for (int j = 0; j < width; j++) {
-        const vec x = load_cells(rows, refs[j], column, whole, format);
+    for (int64_t j = 0; j < width; j++) {
+        const vec x = load_cells(g->rows, group_row(g, first_row + j * STREAM_ROWS, format), column,
+                                 whole, format);
         UNROLLED
-        for (int i = 0; i < a_rows; i++)
+        for (int64_t i = 0; i < a_rows; i++)
             sums[i * width + j] = multiply_add(cells[i], x, sums[i * width + j]);
     }
 }
@@ -68,26 +68,23 @@ MHA_INLINE void dots_step(vec *sums, const real *a, int64_t a_stride, int a_rows
 MHA_INLINE void dots_block(vec *sums, const real *a, int64_t a_stride, int a_rows, const group *g,
                            int64_t first, int width, int64_t ahead, int format) {
     const int64_t columns = g->rows->columns;
-    row_ref refs[GROUP_ROWS];
-    UNROLLED
-    for (int j = 0; j < width; j++)
-        refs[j] = group_row(g, row_in_turn(first) + j * STREAM_ROWS, format);
+    const int64_t first_row = row_in_turn(first);
     int64_t column = 0;
     for (; column + VECTOR_ELEMENTS <= columns; column += VECTOR_ELEMENTS) {
         if (ahead && starts_line(column, format)) {
             UNROLLED
-            for (int j = 0; j < width; j++)
-                fetch_past(refs[j].start, column, ahead, format);
+            for (int64_t j = 0; j < width; j++)
+                fetch_past(g->start[first_row + j * STREAM_ROWS], column, ahead, format);
         }
-        dots_step(sums, a, a_stride, a_rows, g->rows, refs, width, column, true, format);
+        dots_step(sums, a, a_stride, a_rows, g, first_row, width, column, true, format);
     }
     if (ahead && g->ragged) {
         UNROLLED
-        for (int j = 0; j < width; j++)
-            fetch_past(refs[j].start, columns - 1, ahead, format);
+        for (int64_t j = 0; j < width; j++)
+            fetch_past(g->start[first_row + j * STREAM_ROWS], columns - 1, ahead, format);
     }
     if (column < columns)
-        dots_step(sums, a, a_stride, a_rows, g->rows, refs, width, column, false, format);
+        dots_step(sums, a, a_stride, a_rows, g, first_row, width, column, false, format);
 }
 
 MHA_INLINE void dots_of_one(const dotting *d, const group *g, int format) {

@@ -55,88 +55,102 @@ MHA_INLINE void list_group(summing *s, mha_range positions, int64_t length) {
 /* A row from `column` on. Whole vectors then lie at constant offsets from one register. */
 MHA_INLINE row_ref row_from(const summing *s, int64_t place, int element, int64_t column,
                             int format) {
-    char *start = s->start[element][place];
-    if (format != SCATTERED)
-        start = opaque(start + column * mha_element_size((mha_dtype)format));
+    const int64_t step = format == SCATTERED ? s->rows->step : mha_element_size((mha_dtype)format);
+    char *start = opaque(s->start[element][place] + column * step);
     return (row_ref){start, row_scale(s->rows, s->index[place] * CELL_ELEMENTS + element, format)};
 }
 
-/* Adds the terms of one cell of a: a row, or two. */
-MHA_INLINE void sums_step(vec sums[GROUP_ROWS], const summing *s, int a_rows, int64_t place,
-                          bool has_lower, int64_t column, int vectors, bool guarded, int format) {
-    const bool whole = vectors > 1 || column + LANES <= s->rows->columns;
-    const int64_t skipped = vectors > 1 ? column : 0;
-    const row_ref upper = row_from(s, place, 0, skipped, format);
+/* Some vectors of columns. The last may be cut short by the end of the row. */
+typedef struct column_block {
+    int64_t first;
+    int vectors;
+    bool cut, guarded;
+} column_block;
+
+/* Adds the terms of one cell of a: a row, or two. `rest` is the rows from the block's first column
+ * on. */
+MHA_INLINE void sums_step(vec sums[GROUP_ROWS], const summing *s, const mha_rows *rest, int a_rows,
+                          int64_t place, bool has_lower, column_block block, int format) {
+    const row_ref upper = row_from(s, place, 0, block.first, format);
     const row_ref lower =
-        PAIRED && has_lower ? row_from(s, place, CELL_ELEMENTS - 1, skipped, format) : upper;
+        PAIRED && has_lower ? row_from(s, place, CELL_ELEMENTS - 1, block.first, format) : upper;
     const real *cells = s->a + s->index[place];
     vec weights[4];
     UNROLLED
     for (int64_t i = 0; i < a_rows; i++)
         weights[i] = vec_broadcast(cells + i * s->a_stride);
     vec x[CELL_ELEMENTS];
-    column -= skipped;
     UNROLLED
-    for (int64_t j = 0; j < vectors; j++, column += LANES) {
-        if (starts_line(j * LANES, format)) {
-            const int64_t fetched = whole ? column : s->rows->columns - 1;
+    for (int64_t j = 0; j < block.vectors; j++) {
+        const bool whole = !block.cut || j + 1 < block.vectors;
+        if (!whole || starts_line(j * LANES, format)) {
+            const int64_t fetched = whole ? j * LANES : rest->columns - 1;
             fetch_past(upper.start, fetched, s->ahead, format);
             if (PAIRED)
                 fetch_past(lower.start, fetched, s->ahead, format);
         }
-        if (vectors == 1 || !has_lower)
-            x[j % CELL_ELEMENTS] = load_stacked_cells(s->rows, upper, has_lower ? &lower : NULL,
-                                                      column, whole, format);
+        if (block.vectors == 1 || block.cut || !has_lower)
+            x[j % CELL_ELEMENTS] = load_stacked_cells(rest, upper, has_lower ? &lower : NULL,
+                                                      j * LANES, whole, format);
         else if (j % CELL_ELEMENTS == 0)
-            load_stacked_vectors(x, s->rows, upper, lower, column, format);
+            load_stacked_vectors(x, rest, upper, lower, j * LANES, format);
         const vec terms = x[j % CELL_ELEMENTS];
         UNROLLED
         for (int64_t i = 0; i < a_rows; i++)
-            sums[i * vectors + j] =
-                multiply_add(weights[i], guarded ? unless_hidden(weights[i], terms) : terms,
-                             sums[i * vectors + j]);
+            sums[i * block.vectors + j] =
+                multiply_add(weights[i], block.guarded ? unless_hidden(weights[i], terms) : terms,
+                             sums[i * block.vectors + j]);
     }
 }
 
-/* `vectors` vectors from `column` on; only a single one may be cut short or guarded. */
-MHA_INLINE void sums_columns(const summing *s, int a_rows, int64_t column, int vectors,
-                             bool guarded, int format) {
+MHA_INLINE void sums_columns(const summing *s, int a_rows, column_block block, int format) {
+    mha_rows rest = *s->rows;
+    rest.columns -= block.first;
     vec sums[GROUP_ROWS];
     UNROLLED
-    for (int i = 0; i < a_rows * vectors; i++)
+    for (int i = 0; i < a_rows * block.vectors; i++)
         sums[i] = vec_zero();
     for (int64_t place = 0; place < s->cells; place++)
-        sums_step(sums, s, a_rows, place, true, column, vectors, guarded, format);
+        sums_step(sums, s, &rest, a_rows, place, true, block, format);
     if (PAIRED && s->has_odd_row)
-        sums_step(sums, s, a_rows, s->cells, false, column, vectors, guarded, format);
+        sums_step(sums, s, &rest, a_rows, s->cells, false, block, format);
     UNROLLED
     for (int64_t i = 0; i < a_rows; i++) {
         UNROLLED
-        for (int64_t j = 0; j < vectors; j++) {
-            real *to = s->c + i * s->c_stride + column + j * LANES;
-            vec_store(to, vec_load(to) + sums[i * vectors + j]);
+        for (int64_t j = 0; j < block.vectors; j++) {
+            real *to = s->c + i * s->c_stride + block.first + j * LANES;
+            vec_store(to, vec_load(to) + sums[i * block.vectors + j]);
         }
     }
 }
 
-/* As many blocks of `vectors` as the row and the registers hold. Returns where they end. */
+/* As many whole blocks of `vectors` as the row and the registers hold. Returns where they end. */
 MHA_INLINE int64_t sums_blocks(const summing *s, int a_rows, int64_t column, int vectors,
-                               int format) {
+                               bool guarded, int format) {
     const int64_t width = (int64_t)vectors * LANES;
     for (; a_rows * vectors <= GROUP_ROWS && column + width <= s->rows->columns; column += width)
-        sums_columns(s, a_rows, column, vectors, false, format);
+        sums_columns(s, a_rows, (column_block){column, vectors, false, guarded}, format);
     return column;
 }
 
 MHA_INLINE void sums_group(const summing *s, int a_rows, int format) {
     int64_t column = 0;
-    if (!s->guarded && format != SCATTERED) {
-        column = sums_blocks(s, a_rows, column, 8, format);
-        column = sums_blocks(s, a_rows, column, 4, format);
-        column = sums_blocks(s, a_rows, column, 2, format);
+    if (s->guarded || format == SCATTERED) {
+        column = sums_blocks(s, a_rows, column, 1, s->guarded, format);
+        if (column < s->rows->columns)
+            sums_columns(s, a_rows, (column_block){column, 1, true, s->guarded}, format);
+        return;
     }
-    for (; column < s->rows->columns; column += LANES)
-        sums_columns(s, a_rows, column, 1, s->guarded, format);
+    column = sums_blocks(s, a_rows, column, 8, false, format);
+    column = sums_blocks(s, a_rows, column, 4, false, format);
+    column = sums_blocks(s, a_rows, column, 2, false, format);
+    const int64_t left = s->rows->columns - column;
+    if (left > LANES)
+        sums_columns(s, a_rows, (column_block){column, 2, true, false}, format);
+    else if (left == LANES)
+        sums_columns(s, a_rows, (column_block){column, 1, false, false}, format);
+    else if (left > 0)
+        sums_columns(s, a_rows, (column_block){column, 1, true, false}, format);
 }
 
 /* Functions of their own, for the reason given in multiply.h. */

@@ -26,11 +26,15 @@ MHA_INLINE void apply_alibi(real *scores, const strip s, const mha_panel *panel)
                                          __builtin_convertvector((i32vec)distance, vec)));
 }
 
-MHA_INLINE void apply_bias(real *scores, const strip s, const real *bias, int64_t stride) {
-    const int64_t step = s.by_row ? s.step : stride;
-    bias += s.by_row ? s.row * stride : s.row;
-    for (int64_t i = 0, at = s.offset; i < s.count; i++, at += s.step, bias += step)
-        vec_store(scores + at, mha_add_bias(vec_load(scores + at), vec_load(bias)));
+/* It is the same for every lane, so it can take the tile in the order of memory. */
+MHA_INLINE void apply_bias(const mha_tile *tile, const real *bias, int64_t bias_stride) {
+    const int64_t keys = mha_range_length(tile->keys), stride = tile->stride;
+    const int64_t lines = tile->by_row ? tile->panel->rows : keys;
+    const int64_t width = tile->by_row ? keys : tile->panel->lanes;
+    real *scores = tile->scores;
+    for (int64_t line = 0; line < lines; line++, scores += stride, bias += bias_stride)
+        for (int64_t at = 0; at < width; at += LANES)
+            vec_store(scores + at, mha_add_bias(vec_load(scores + at), vec_load(bias + at)));
 }
 
 /* Hides what lies outside each row's range, in the vectors [from, to) of a strip. */
@@ -68,8 +72,11 @@ static void apply_rules(const mha_tile *tile, const mha_problem *problem, const 
             apply_softcap(scores, s, problem->softcap, slopes);
         if (problem->alibi.given)
             apply_alibi(scores, s, tile->panel);
-        if (bias)
-            apply_bias(scores, s, bias, bias_stride);
+    }
+    if (bias)
+        apply_bias(tile, bias, bias_stride);
+    for (int64_t index = 0; index < strip_count(tile); index++) {
+        const strip s = strip_at(tile, index);
         apply_ranges(scores, s, tile, 0, clear_from);
         apply_ranges(scores, s, tile, clear_to, s.count);
     }

@@ -7,6 +7,7 @@
 #define VECTOR_BYTES 32
 #define PANEL_VECTORS 2
 #define MICRO_ROWS 6
+#define load_first_words(from, mask) _mm256_maskload_epi32((const void *)(from), (__m256i)(mask))
 
 #include "cpu/kernels/simd/short_copy.h"
 

@@ -15,11 +15,28 @@ MHA_INLINE void copy_short(char *to, const char *from, int64_t bytes) {
     }
 }
 
+#ifdef load_first_words
+/* A vector that was stored in pieces would take a dozen cycles to load. */
+MHA_INLINE vec load_short(const char *from, int64_t bytes) {
+    typedef int32_t words32 __attribute__((vector_size(VECTOR_BYTES)));
+    const words32 numbers = {0, 1, 2, 3, 4, 5, 6, 7};
+    const int32_t count = (int32_t)(bytes >> 2);
+    const words32 first = (words32)load_first_words(from, numbers < count);
+    if (bytes % 4 == 0)
+        return (vec)first;
+    uint16_t pair = 0;
+    if (bytes & 2)
+        memcpy(&pair, from + (bytes & -4), sizeof pair);
+    const int32_t last = pair | (bytes & 1 ? (uint8_t)from[bytes - 1] << 8 * (bytes & 2) : 0);
+    return (vec)(first | ((numbers == count) & last));
+}
+#else
 MHA_INLINE vec load_short(const char *from, int64_t bytes) {
     vec padded = {0};
     copy_short((char *)&padded, from, bytes);
     return padded;
 }
+#endif
 
 MHA_INLINE void store_short(char *to, vec value, int64_t bytes) {
     copy_short(to, (const char *)&value, bytes);
