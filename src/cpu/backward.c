@@ -5,7 +5,7 @@
 #include "cpu/forward.h"
 
 #define MOST_BLOCK_ROWS 256
-#define LEAST_TASK_KEYS 48 /* half a tile: each key has its own sums, so the bits stay */
+#define LEAST_TASK_KEYS 32 /* half a tile: each key has its own sums, so the bits stay */
 #define MOST_TASK_KEYS 1152
 #define SPLIT_COST 1.45
 

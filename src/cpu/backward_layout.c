@@ -7,7 +7,7 @@ void mha_backward_choose_tiles(mha_pass *pass) {
     /* A panel's rows are the depth of the products for dK and dV, which wants to be long; two
      * tiles have to share L1. Both figures set the bits, so neither may depend on the lengths. */
     pass->panel_rows = mha_max(pass->kernels->panel, 32);
-    pass->tile_keys = 96;
+    pass->tile_keys = 64;
 }
 
 bool mha_sums_in_place(const mha_kernels *kernels, const mha_view *view, int64_t columns) {

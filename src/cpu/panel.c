@@ -31,7 +31,8 @@ mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem, bool inspec
     pass->panel_rows =
         has_short_slants(pass) ? mha_min(pass->kernels->panel, 32) : pass->kernels->panel;
     /* A tile's keys and values should be few enough to fetch ahead. */
-    pass->tile_keys = problem->dim + problem->value_dim > 128 ? 128 : 256;
+    const bool small_keys = pass->products->paired && problem->dim + problem->value_dim <= 128;
+    pass->tile_keys = small_keys ? 256 : 128;
     /* Data that fits in L2 is likely there. For small heads, fetching costs so large a share that
      * it pays only beyond L3. */
     const double elements =
