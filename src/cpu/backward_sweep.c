@@ -103,7 +103,7 @@ static void start_rows(const sweep *s, int64_t index, const mha_rows *d_out) {
             mha_load_softmax(mha_query_row(p, &p->normalizer, sequence, head, query),
                              p->normalizer.column, p->normalizer.dtype);
         const double inverse = mha_softmax_inverse(softmax.sum);
-        double delta = deltas[mha_min(lane, panel->rows - 1)];
+        double delta = deltas[mha_clamp(panel->rows - 1, 0, lane)];
         if (g->lse.given)
             delta -=
                 mha_load_number(mha_query_row(p, &g->lse, sequence, head, query), g->lse.dtype);

@@ -47,7 +47,7 @@ static void scan_rows(void *argument, int64_t task, int worker) {
     (void)worker;
     for (int64_t i = first; i < mha_min(first + job->rows_a_task, job->count); i++) {
         const char *row = matrix_at(job, i / job->queries) + i % job->queries * p->mask.row;
-        mha_mask_row summary;
+        mha_mask_row summary = {0};
         const double depth =
             job->skips_faint ? mha_faint_range(&summary, &p->mask, job->kernels, row, p->keys) : 0;
         if (depth == 0)
