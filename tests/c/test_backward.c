@@ -26,3 +26,15 @@ RANDOM_TEST(plain_backward, 80) {
     describe("\n    of the options, only causal and threads apply");
     verify_backward(&p, 0);
 }
+
+/* The number of rows picks the blocks of the products, and which way round they lie. */
+TEST(every_small_number_of_rows) {
+    static const int64_t dims[] = {64, 71, 24, 134};
+    for (int64_t rows = 1; rows <= 40; rows++) {
+        const mha_dtype dtype = rows / 4 % 2 ? MHA_BF16 : MHA_F32;
+        problem p = plain_problem(dtype, 1, 1, 1, rows, 61 - rows, dims[rows % 4]);
+        p.options.causal = rows % 3 == 0;
+        verify_forward(&p, 0);
+        verify_backward(&p, 0);
+    }
+}

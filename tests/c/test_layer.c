@@ -141,6 +141,16 @@ TEST(a_changed_weight_counts_at_the_next_call) {
     }
 }
 
+/* The number of tokens picks the kernel. The wide layer's sums take more than one run. */
+TEST(every_small_number_of_tokens) {
+    for (int64_t tokens = 1; tokens <= 36; tokens++) {
+        const mha_dtype dtype = tokens % 3 ? MHA_F32 : MHA_BF16;
+        const int64_t dim = tokens == 10 ? 515 : 23;
+        const layer_problem p = layer_around(plain_problem(dtype, 1, 2, 1, tokens, tokens, dim));
+        verify_layer(&p);
+    }
+}
+
 static mha_cache *cache_for(const problem *core, mha_dtype dtype, int64_t capacity) {
     const mha_cache_config config = {
         .sequences = core->batch.at[0],
