@@ -26,7 +26,7 @@ mha_add_objects(mha_cpu
   cpu/dispatch.c cpu/float_state.c cpu/forward.c cpu/inspect.c cpu/keys.c cpu/magnitude.c
   cpu/mask.c cpu/mask_row.c cpu/matmul.c cpu/matmul_task.c cpu/matrix.c cpu/merge.c cpu/panel.c
   cpu/peak.c cpu/scores.c cpu/statistics.c cpu/sweep.c cpu/threads.c
-  layer/cache.c layer/cache_store.c layer/layer.c layer/rotary.c)
+  layer/cache.c layer/cache_store.c layer/layer.c layer/rotary.c layer/used_keys.c)
 if(MHA_USES_OPENMP)
   target_link_libraries(mha_cpu PRIVATE OpenMP::OpenMP_C)
 endif()

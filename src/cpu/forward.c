@@ -36,15 +36,7 @@ static mha_range chunks_of(const mha_pass *pass, const mha_sequence *s) {
     if (s->queries == 0 || s->queries * p->group > MHA_SPLIT_ROWS ||
         s->valid_keys <= MHA_SPLIT_KEYS)
         return (mha_range){0, 0};
-    mha_range keys = {mha_visible_keys(p, s, 0).begin, mha_visible_keys(p, s, s->queries - 1).end};
-    if (p->mask.given) {
-        mha_range shown = {0, 0};
-        for (int64_t head = 0; head < (pass->mask.head ? p->heads : 1); head++)
-            for (int64_t query = 0; query < s->queries; query++)
-                shown = mha_range_hull(
-                    shown, mha_mask_row_keys(mha_mask_row_at(&pass->mask, s, head, query), s));
-        keys = mha_range_overlap(keys, shown);
-    }
+    const mha_range keys = mha_keys_in_use(pass, s);
     if (mha_range_is_empty(keys))
         return (mha_range){0, 0};
     return (mha_range){keys.begin / MHA_SPLIT_KEYS, mha_ceil_div(keys.end, MHA_SPLIT_KEYS)};

@@ -5,21 +5,21 @@
 
 mha_matrix mha_token_matrix(const mha_view *view, const mha_batch *batch, int64_t length,
                             int64_t columns) {
-    mha_matrix flat = {*view, NULL, length, columns, false};
+    mha_matrix flat = {*view, NULL, length, columns, false, NULL, 0};
     for (int axis = batch->rank - 1; axis >= 0; axis--) {
         if (batch->shape[axis] == 1)
             continue;
         if (flat.length == 1)
             flat.view.row = view->batch[axis];
         if (view->batch[axis] != flat.length * flat.view.row)
-            return (mha_matrix){*view, batch, length, columns, false};
+            return (mha_matrix){*view, batch, length, columns, false, NULL, 0};
         flat.length *= batch->shape[axis];
     }
     return flat;
 }
 
-static mha_rows stored_block(char **start, const mha_matrix *matrix, mha_range rows,
-                             mha_range columns) {
+static mha_rows consecutive_block(char **start, const mha_matrix *matrix, mha_range rows,
+                                  mha_range columns) {
     const mha_view *view = &matrix->view;
     const int64_t count = mha_range_length(rows);
     mha_rows found = mha_view_rows(view, view->data, count, mha_range_length(columns));
@@ -38,6 +38,27 @@ static mha_rows stored_block(char **start, const mha_matrix *matrix, mha_range r
     return found;
 }
 
+static mha_rows stored_block(char **start, const mha_matrix *matrix, mha_range rows,
+                             mha_range columns) {
+    const int64_t count = mha_range_length(rows);
+    if (!matrix->chosen || count <= 0)
+        return consecutive_block(start, matrix, rows, columns);
+    const int64_t *chosen = matrix->chosen + rows.begin;
+    if (chosen[count - 1] - chosen[0] == count - 1)
+        return consecutive_block(start, matrix, (mha_range){chosen[0], chosen[0] + count}, columns);
+    mha_rows found = mha_view_rows(&matrix->view, NULL, count, mha_range_length(columns));
+    for (int64_t done = 0, end = 0; done < count; done = end) {
+        for (end = done + 1; end < count && chosen[end] == chosen[end - 1] + 1;)
+            end++;
+        const mha_rows run = consecutive_block(
+            start + done, matrix, (mha_range){chosen[done], chosen[end - 1] + 1}, columns);
+        for (int64_t i = 0; i < run.count; i++)
+            start[done + i] = mha_row_start(&run, i);
+    }
+    found.list = start;
+    return found;
+}
+
 mha_rows mha_matrix_block(char **start, const mha_matrix *matrix, mha_range rows,
                           mha_range columns) {
     return matrix->transposed ? stored_block(start, matrix, columns, rows)
@@ -48,7 +69,7 @@ mha_matrix mha_along_memory(mha_matrix m) {
     const int64_t size = mha_element_size(m.view.dtype);
     if (m.batch || m.view.column == size || m.view.row != size)
         return m;
-    mha_matrix flipped = {m.view, NULL, m.columns, m.length, !m.transposed};
+    mha_matrix flipped = {m.view, NULL, m.columns, m.length, !m.transposed, NULL, 0};
     flipped.view.row = m.view.column;
     flipped.view.column = m.view.row;
     return flipped;

@@ -10,6 +10,8 @@ typedef struct mha_matrix {
     const mha_batch *batch; /* NULL for none */
     int64_t length, columns;
     bool transposed;
+    const int64_t *chosen; /* NULL, or the only stored rows that count, in rising order */
+    int64_t chosen_count;
 } mha_matrix;
 
 /* Leaves out the batch if its entries follow each other as the rows do. */
@@ -22,6 +24,8 @@ MHA_INLINE mha_matrix mha_transpose(mha_matrix matrix) {
 }
 
 MHA_INLINE int64_t mha_stored_rows(const mha_matrix *m) {
+    if (m->chosen)
+        return m->chosen_count;
     return m->batch ? m->batch->count * m->length : m->length;
 }
 

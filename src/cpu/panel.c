@@ -44,6 +44,23 @@ mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem, bool inspec
     return MHA_OK;
 }
 
+mha_range mha_keys_in_use(const mha_pass *pass, const mha_sequence *s) {
+    const mha_problem *p = pass->problem;
+    const mha_mask_index *mask = &pass->mask;
+    if (s->queries == 0)
+        return (mha_range){0, 0};
+    const mha_range keys = {mha_visible_keys(p, s, 0).begin,
+                            mha_visible_keys(p, s, s->queries - 1).end};
+    if (!mask->trims)
+        return keys;
+    mha_range shown = {0, 0};
+    for (int64_t head = 0; head < (mask->head ? p->heads : 1); head++)
+        for (int64_t query = 0; query < (mask->query ? s->queries : 1); query++)
+            shown =
+                mha_range_hull(shown, mha_mask_row_keys(mha_mask_row_at(mask, s, head, query), s));
+    return mha_range_overlap(keys, shown);
+}
+
 void mha_panel_init(mha_panel *panel, const mha_head *head, int64_t first, int64_t rows) {
     const int32_t group = (int32_t)head->pass->problem->group;
     const int32_t first_head = (int32_t)head->kv_head * group;

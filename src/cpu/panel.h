@@ -25,6 +25,9 @@ typedef struct mha_pass {
 
 mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem, bool inspects);
 
+/* From the first key that any query of the sequence may see to the last. */
+mha_range mha_keys_in_use(const mha_pass *pass, const mha_sequence *s);
+
 /* One KV head of one sequence. */
 typedef struct mha_head {
     const mha_pass *pass;

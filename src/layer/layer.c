@@ -7,6 +7,7 @@
 #include "cpu/matmul.h"
 #include "layer/cache.h"
 #include "layer/rotary.h"
+#include "layer/used_keys.h"
 
 /* What forward and backward both set up. */
 typedef struct call {
@@ -16,7 +17,8 @@ typedef struct call {
     mha_view own[MHA_PROJECTIONS]; /* forward: the inner tensors; backward: their gradients */
     mha_problem problem;
     mha_rotation rotation;
-    int64_t *lengths; /* room for one for each sequence */
+    int64_t *lengths;   /* room for one for each sequence */
+    int64_t *used_keys; /* NULL, or room for one for each key */
 } call;
 
 static mha_status start_call(call *c, const mha_layer *layer, const mha_layer_io *io,
@@ -51,6 +53,12 @@ static mha_status start_call(call *c, const mha_layer *layer, const mha_layer_io
     int64_t rotation_bytes = mha_rotation_bytes(s);
     const int64_t rotation = mha_reserve_workers(&bytes, threads, &rotation_bytes);
     const int64_t lengths = mha_reserve(&bytes, io->cache ? s->batch.count : 0, sizeof(int64_t));
+    /* What is saved or cached must be whole. */
+    const bool may_skip_keys = forward && !io->cache && !s->inner[MHA_KEY].given &&
+                               !s->inner[MHA_VALUE].given &&
+                               (c->options.mask || c->options.kv_lens);
+    const int64_t used_keys = mha_reserve(
+        &bytes, may_skip_keys ? s->batch.count * s->length[MHA_KEY] : 0, sizeof(int64_t));
     char *memory = NULL;
     MHA_TRY(mha_scratch(MHA_SCRATCH_LAYER, bytes, &memory));
     for (int which = 0; which < MHA_PROJECTIONS; which++)
@@ -59,6 +67,7 @@ static mha_status start_call(call *c, const mha_layer *layer, const mha_layer_io
                 ? s->inner[which]
                 : mha_inner_view(s, which, memory + offsets[which], strides[which] / size);
     c->lengths = (int64_t *)(memory + lengths);
+    c->used_keys = may_skip_keys ? (int64_t *)(memory + used_keys) : NULL;
     c->rotation = (mha_rotation){.shape = s,
                                  .problem = &c->problem,
                                  .kernels = c->products->unpaired,
@@ -85,7 +94,7 @@ static mha_matrix result_matrix(const mha_layer_shape *s, int which, const mha_v
 }
 
 static mha_matrix weight_matrix(const mha_layer_shape *s, int which, const mha_view *view) {
-    return (mha_matrix){*view, NULL, s->out[which], s->in[which], false};
+    return (mha_matrix){*view, NULL, s->out[which], s->in[which], false, NULL, 0};
 }
 
 /* The projection whose product `which` joins, as they read one input. */
@@ -125,6 +134,25 @@ static void add_term(mha_matmul *product, mha_matrix x, mha_matrix w, mha_matrix
     product->w[index] = w;
     product->y[0] = y;
     product->bias[0] = (mha_view){0};
+}
+
+static void plan_projections(mha_matmul *projections, const call *c, const mha_pass *pass) {
+    const mha_layer_shape *s = &c->shape;
+    const int64_t used_keys = c->used_keys ? mha_list_used_keys(c->used_keys, pass) : -1;
+    clear_products(projections, c);
+    for (int which = 0; which < MHA_PROJECTIONS; which++) {
+        const bool last = which == MHA_OUT;
+        mha_matrix x = input_matrix(s, which, last ? &c->own[which] : &s->input[which]);
+        mha_matrix y = result_matrix(s, which, last ? &s->y : &c->own[which]);
+        int product = product_of(s, which);
+        if (used_keys >= 0 && (which == MHA_KEY || which == MHA_VALUE)) {
+            x.chosen = y.chosen = c->used_keys;
+            x.chosen_count = y.chosen_count = used_keys;
+            product = s->source[which] == s->source[MHA_KEY] ? MHA_KEY : MHA_VALUE;
+        }
+        add_output(&projections[product], x, weight_matrix(s, which, &s->weight[which]), y,
+                   s->bias[which]);
+    }
 }
 
 /* Sets up attention over the cache as it will be after the append. */
@@ -178,13 +206,7 @@ static mha_status forward(const mha_layer *layer, const mha_layer_io *io,
     MHA_TRY(mha_attention_prepare(&attention, &c.problem, c.options.statistics));
 
     mha_matmul projections[MHA_PROJECTIONS];
-    clear_products(projections, &c);
-    for (int which = 0; which < MHA_PROJECTIONS; which++)
-        add_output(&projections[product_of(s, which)],
-                   input_matrix(s, which, which == MHA_OUT ? &c.own[which] : &s->input[which]),
-                   weight_matrix(s, which, &s->weight[which]),
-                   result_matrix(s, which, which == MHA_OUT ? &s->y : &c.own[which]),
-                   s->bias[which]);
+    plan_projections(projections, &c, &attention.pass);
     MHA_TRY(reserve_products(projections));
 
     for (int which = 0; which < MHA_OUT; which++)

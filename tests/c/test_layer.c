@@ -151,6 +151,30 @@ TEST(every_small_number_of_tokens) {
     }
 }
 
+/* The first call leaves NaN where the second has keys that it need not project. */
+TEST(padding_needs_no_keys_or_values) {
+    enum { BATCH = 4, LENGTH = 75 };
+    REF_EACH (n, SHAPE(2, 2)) {
+        const mha_dtype dtype = n.at[0] ? MHA_BF16 : MHA_F32;
+        layer_problem p = layer_around(plain_problem(dtype, BATCH, 2, 1, LENGTH, LENGTH, 16));
+        filled(view(p.io.x), NAN);
+        run_layer(&p, false);
+        noise(view(p.io.x), 1);
+        mha_tensor *mask = filled(dense(MHA_BOOL, SHAPE(BATCH, 1, 1, LENGTH)), 0);
+        filled(slice(slice(mask, 0, 0, 1), -1, 0, 21), 1);
+        filled(slice(slice(mask, 0, 2, 1), -1, 33, 42), 1);
+        filled(slice(slice(mask, 0, 3, 1), -1, 0, 70), 1);
+        if (n.at[1])
+            p.core.options.mask = mask;
+        else
+            p.core.options.kv_lens = LIST(MHA_I32, 21, 0, 75, 1);
+        const layer_call whole = run_layer(&p, true);
+        const layer_call trimmed = run_layer(&p, false);
+        check_close("y", trimmed.io.y, whole.io.y, tolerance_for(dtype, 1), 1);
+        verify_layer(&p);
+    }
+}
+
 static mha_cache *cache_for(const problem *core, mha_dtype dtype, int64_t capacity) {
     const mha_cache_config config = {
         .sequences = core->batch.at[0],
