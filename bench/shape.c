@@ -128,6 +128,13 @@ double useful_flops(const struct shape *shape) {
         }
     double core = 4 * pairs * (double)(shape->heads * shape->dim);
     double projections = 2 * projection_weights(shape) * (double)(shape->batch * shape->q_len);
+    bool is_layer = shape->op == LAYER || shape->op == LAYER_BACKWARD;
+    for (int64_t sequence = 0; is_layer && sequence < shape->batch; sequence++) {
+        /* Padding needs no keys and values. */
+        int64_t padding = shape->kv_len - visible_keys(shape, sequence, shape->q_len - 1).end;
+        projections -= 4 * (double)(shape->heads * shape->dim) *
+                       (double)(shape->kv_heads * shape->dim * padding);
+    }
     bool training = shape->op == BACKWARD || shape->op == LAYER_BACKWARD;
     return training ? 3.5 * core + 3 * projections : core + projections;
 }

@@ -150,11 +150,14 @@ class Case:
 
     @property
     def flops(self) -> float:
-        """The arithmetic of the visible pairs and of the projections."""
+        """The arithmetic of the visible pairs and of the projections, less padding's k and v."""
         first, end = self.visible_keys(self.positions)
         tokens = self.batch * self.q_len
         pairs = float((end - first).mean()) * tokens * (0.5 if self.mask == "random" else 1)
         core, projections = 4 * pairs * self.width, 2 * self.weight_count * tokens
+        if "layer" in self.op and self.mask in ("lengths", "padding"):
+            padding = tokens - int(self.lengths.sum())
+            projections -= 4 * self.width * self.kv_heads * self.head_dim * padding
         if self.is_training:
             return CORE_TRAINING_COST * core + PROJECTION_TRAINING_COST * projections
         return core + projections
