@@ -203,8 +203,7 @@ typedef struct mha_kernels {
     void (*few_sums)(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
                      const mha_rows *rows, int64_t width, bool guarded);
 
-    /* rules.h. `bias` and `slopes` lie as the tile does, the bias at its own stride, or are NULL.
-     */
+    /* rules.h. `bias` and `slopes` may be NULL. They lie as the tile does, but for a stride. */
     void (*apply_rules)(const mha_tile *tile, const mha_problem *problem, const void *bias,
                         int64_t bias_stride, void *slopes);
     void (*drop)(const mha_tile *tile, double rate, double gain);
@@ -213,8 +212,7 @@ typedef struct mha_kernels {
     void (*softmax_step)(const mha_tile *tile, const mha_softmax_state *state, void *stacked);
     void (*invert_sums)(double *factors, const void *sums, int64_t lanes, double gain);
 
-    /* gradient.h. The paired one is for plain tiles, and leaves its results as pack_rows() would.
-     */
+    /* gradient.h. The paired one takes only plain tiles, and leaves cells as pack_rows() does. */
     void (*softmax_gradient)(const mha_tile *tile, const mha_problem *problem,
                              const mha_tile_gradient *gradient);
     void (*multiply_elements)(void *reals, const void *factors, int64_t count);
@@ -227,6 +225,8 @@ typedef struct mha_kernels {
     /* scan.h: how many of the first, or last, bytes repeat the 8-byte pattern. */
     int64_t (*leading_run)(const char *bytes, int64_t count, uint64_t pattern);
     int64_t (*trailing_run)(const char *bytes, int64_t count, uint64_t pattern);
+
+    /* scan.h */
     double (*largest_magnitude)(const mha_rows *rows); /* infinite if any is NaN */
 } mha_kernels;
 

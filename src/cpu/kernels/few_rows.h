@@ -2,7 +2,7 @@
  * keys, values or weights are converted as they stream by. A group of them stays in L1 while each
  * of the few rows visits it, so every byte comes from memory once.
  *
- * Memory sets the pace here, and a core reads several long streams about twice as fast as one. So
+ * Memory sets the pace here, and some cores read several long streams twice as fast as one. So
  * the rows are cut into STREAMS parts, and a group takes its next rows from each. The streams take
  * turns, a row each, so that every one goes straight ahead. */
 #ifndef MHA_KERNELS_FEW_ROWS_H

@@ -33,9 +33,9 @@ MHA_INLINE ivec store_block(const mha_rows *rows, const lane_rows *lanes, const 
     row_ref row = {0};
     UNROLLED
     for (int i = 0; i < LANES; i++) {
-        if (!lanes->regular && i >= lanes->count)
-            break;
         row = next_lane(lanes, rows, i, row);
+        if (!lanes->regular && i >= lanes->count)
+            continue;
         store_cells(rows, row, column, block[i], whole, format);
         fetch_past(row.start, column, 16 * rows->stride, format);
     }
