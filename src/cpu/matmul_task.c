@@ -142,7 +142,7 @@ static void multiply_panels(const task *t, mha_range step) {
                            .quad_lanes = at->quads ? mha_range_length(tokens) : 0,
                            .update = t->is_first ? MHA_SET : MHA_ADD,
                            .guard = t->careful ? MHA_GUARD_ZEROS_OF_A : MHA_UNGUARDED,
-                           .prefetch = 1 ? shares : NULL});
+                           .prefetch = shares});
     }
 }
 

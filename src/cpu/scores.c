@@ -1,5 +1,7 @@
 #include "cpu/scores.h"
 
+#include "cpu/keys.h"
+
 /* Quads give other bits, so the sequence alone decides. */
 MHA_INLINE bool uses_quads(const mha_panel *panel, const mha_head *head) {
     const mha_kernels *products = head->pass->products;
@@ -42,7 +44,7 @@ void mha_score_panel(mha_tile *tile, const mha_head *head, const mha_operand *ke
                        .tops = finds_tops ? next_top : NULL,
                        .topped = tile->topped,
                        .c_stride = tile->stride,
-                       .a = {keys->cells + skipped * keys->row, keys->row, keys->step},
+                       .a = mha_skip_keys(head->pass, *keys, false, skipped),
                        .b = queries,
                        .b_stride = tile->panel->lanes,
                        .rows = mha_range_length(tile->keys),
