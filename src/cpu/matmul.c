@@ -6,9 +6,10 @@
 
 #define PACKED_BYTES (384 << 10) /* of x at a time: it has to stay in L2 */
 #define LEAST_TOKENS 96          /* in a task, to repay reading w */
-#define STREAM_TOKENS 64         /* up to here, reading w sets the pace */
+#define STREAM_TOKENS 64 /* up to here, reading w sets the pace; half that if it is not near */
+#define NEAR_BYTES 1.5e6 /* a weight of this size is likely in L2 or close */
+#define FAR_BYTES 6e6    /* and with four of this size, not even in L3 */
 #define MOST_FEATURES 512
-#define MOST_DOTTED_TOKENS 6 /* more are quicker as quads */
 #define TASKS_A_WORKER 4
 
 typedef mha_matmul_plan plan;
@@ -37,8 +38,10 @@ static void divide(plan *at, int64_t features, int64_t depth) {
     int64_t feature_blocks = mha_ceil_div(features, MOST_FEATURES);
     for (;;) {
         at->task_tokens = even_size(at->panel_tokens, token_blocks, unit);
-        const int64_t fit = PACKED_BYTES / (mha_round_up(at->task_tokens, panel) * MHA_RUN_CELLS *
-                                            at->products->real_size);
+        const int64_t lanes =
+            at->first_quad ? mha_round_up(at->task_tokens, panel) : at->panel_tokens;
+        const int64_t fit =
+            PACKED_BYTES / (mha_max(lanes, 1) * MHA_RUN_CELLS * at->products->real_size);
         at->packed_depth =
             mha_clamp(steps, 1, at->panel_tokens ? mha_max(fit, 1) : MHA_MAX_EXTENT) * at->run;
         at->packs_once = at->packed_depth >= depth && at->job->terms == 1;
@@ -86,12 +89,15 @@ static bool takes_quads(const plan *at) {
 }
 
 /* The last tokens, if they would leave most of a vector empty and that would matter. */
-static int64_t few_tokens(const plan *at, int64_t depth) {
+static int64_t few_tokens(const plan *at, int64_t depth, double weight_bytes) {
     const int64_t vector = at->products->vector;
     const int64_t rest = at->tokens % vector;
+    if (takes_quads(at)) {
+        /* Quads do more arithmetic for few tokens, but are better at waiting on memory. */
+        const int64_t most = at->tokens > vector ? 4 : weight_bytes > FAR_BYTES ? 2 : 6;
+        return rest <= most && at->tokens <= MHA_MOST_TOKENS ? rest : 0;
+    }
     if (at->job->x[0].transposed || at->tokens > 6 * vector)
-        return 0;
-    if (at->tokens > MOST_DOTTED_TOKENS && at->tokens <= vector && takes_quads(at))
         return 0;
     /* The few-row kernels convert weights for free, but read x again and again, from L1 at best. */
     const bool near_l1 = mha_cells(at->few_products, depth) <= 1280;
@@ -101,12 +107,20 @@ static int64_t few_tokens(const plan *at, int64_t depth) {
     return rest <= vector / (at->few_products == at->products ? 2 : 4) ? rest : 0;
 }
 
-static void choose_steps(plan *at) {
-    at->streams =
-        at->panel_tokens == 0 || (at->panel_tokens <= STREAM_TOKENS && weights_are_cells(at));
+/* The last of the panels' tokens, if quads would waste fewer lanes or spare a single vector. */
+static int64_t quad_tokens(const plan *at) {
+    const int64_t vector = at->products->vector;
+    const int64_t rest = at->panel_tokens % vector <= vector - 4 ? at->panel_tokens % vector : 0;
+    if (!takes_quads(at))
+        return 0;
+    return at->panel_tokens - rest <= vector ? at->panel_tokens : rest;
+}
+
+static void choose_steps(plan *at, double weight_bytes) {
+    const int64_t most = weight_bytes > NEAR_BYTES ? STREAM_TOKENS / 2 - 1 : STREAM_TOKENS;
+    at->streams = at->panel_tokens == 0 || (at->panel_tokens <= most && weights_are_cells(at));
     at->narrow =
-        at->streams && at->panel_tokens <= at->products->vector && !at->job->ignores_unused_x;
-    at->quads = at->narrow && at->panel_tokens && takes_quads(at);
+        at->streams && at->panel_tokens <= at->products->panel && !at->job->ignores_unused_x;
     at->depth_step = at->streams ? at->packed_depth : at->run;
     at->feature_step = at->panel_tokens ? MHA_STEP_FEATURES : MOST_FEATURES;
 }
@@ -121,9 +135,10 @@ static mha_status allocate(plan *at) {
     at->few_stride = mha_padded_stride(kernels, at->task_features);
     at->sums = mha_reserve(bytes, at->task_features, at->stride * size);
     at->packed_token = mha_reserve(bytes, 1, sizeof(int64_t));
-    at->packed_x =
-        mha_reserve(bytes, at->panel_tokens ? mha_round_up(at->task_tokens, kernels->panel) : 0,
-                    mha_cells(at->products, at->packed_depth) * size);
+    const int64_t panels = (at->first_quad ? mha_ceil_div(at->task_tokens, kernels->panel) : 0) +
+                           mha_ceil_div(at->panel_tokens - at->first_quad, kernels->vector);
+    at->packed_x = mha_reserve(bytes, panels * at->panel_lanes,
+                               mha_cells(at->products, at->packed_depth) * size);
     at->packed_w = mha_reserve(bytes, mha_padded_stride(kernels, MHA_RUN_CELLS),
                                mha_padded_stride(kernels, MHA_STEP_FEATURES) * size);
     at->bias = mha_reserve(bytes, at->task_features, size);
@@ -153,11 +168,15 @@ static mha_status make_plan(plan *at, const mha_matmul *job) {
         depth = mha_max(depth, mha_width(&at->w[i]));
     }
     at->few_products = all_bf16 ? at->products : at->kernels;
-    at->panel_tokens = at->tokens - few_tokens(at, depth);
+    const double weight_bytes =
+        (double)features * (double)depth * (double)mha_element_size(at->w[0].view.dtype);
+    at->panel_tokens = at->tokens - few_tokens(at, depth, weight_bytes);
+    at->first_quad = at->panel_tokens - quad_tokens(at);
+    at->panel_lanes = at->first_quad ? at->products->panel : at->products->vector;
     at->run = (at->products->paired ? 2 : 1) * MHA_RUN_CELLS;
     at->team = mha_team_for(job->threads, weights * (double)mha_max(at->tokens, 4));
     divide(at, features, depth);
-    choose_steps(at);
+    choose_steps(at, weight_bytes);
     at->team = mha_team_limit(at->team, at->tasks);
     return allocate(at);
 }

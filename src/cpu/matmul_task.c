@@ -12,7 +12,8 @@ typedef struct task {
     const mha_matrix *y;
     const char *bias;
     mha_range tokens, few, features;
-    int64_t panels;
+    int64_t first_quad;
+    int64_t panels, plain_panels; /* the others are quads */
 
     /* The part of the sum at hand. */
     const mha_matrix *x, *w;
@@ -24,11 +25,13 @@ typedef struct task {
 /* A single vector of lanes is slow, so the last panel takes a second from the one before. */
 static mha_range panel_tokens(const task *t, int64_t panel) {
     const int64_t width = t->at->products->panel, vector = t->at->products->vector;
-    mha_range tokens = mha_range_from(t->tokens.begin + panel * width, width, t->tokens.end);
+    const int64_t end = t->first_quad;
+    if (panel >= t->plain_panels)
+        return mha_range_from(end + (panel - t->plain_panels) * vector, vector, t->tokens.end);
+    mha_range tokens = mha_range_from(t->tokens.begin + panel * width, width, end);
     if (width > 2 * vector && panel > 0 && mha_range_length(tokens) <= vector)
         tokens.begin -= vector;
-    else if (width > 2 * vector && tokens.end < t->tokens.end &&
-             t->tokens.end - tokens.end <= vector)
+    else if (width > 2 * vector && tokens.end < end && end - tokens.end <= vector)
         tokens.end -= vector;
     return tokens;
 }
@@ -38,7 +41,7 @@ static char *packed_panel(const task *t, int64_t depth, int64_t panel) {
     const mha_kernels *products = t->at->products;
     const int64_t cell = panel * mha_cells(products, t->at->packed_depth) +
                          mha_cells(products, depth - t->packed.begin);
-    return mha_reals_at(products, t->memory + t->at->packed_x, cell * products->panel);
+    return mha_reals_at(products, t->memory + t->at->packed_x, cell * t->at->panel_lanes);
 }
 
 static void pack_tokens(const task *t) {
@@ -49,15 +52,15 @@ static void pack_tokens(const task *t) {
     if (at->packs_once && *held == t->tokens.begin)
         return;
     *held = t->tokens.begin;
-    if (at->quads) {
-        const mha_rows rows = mha_matrix_block(start, t->x, t->tokens, t->packed);
-        products->pack_quads(packed_panel(t, t->packed.begin, 0), &rows);
-    }
-    for (int64_t panel = 0; !at->quads && panel < t->panels; panel++) {
-        for (int64_t depth = t->packed.begin; depth < t->packed.end; depth += at->run) {
+    for (int64_t panel = 0; panel < t->panels; panel++) {
+        const bool quads = panel >= t->plain_panels;
+        const int64_t step = quads ? at->depth_step : at->run;
+        for (int64_t depth = t->packed.begin; depth < t->packed.end; depth += step) {
             const mha_rows rows = mha_matrix_block(start, t->x, panel_tokens(t, panel),
-                                                   mha_range_from(depth, at->run, t->packed.end));
-            if (t->x->transposed)
+                                                   mha_range_from(depth, step, t->packed.end));
+            if (quads)
+                products->pack_quads(packed_panel(t, depth, panel), &rows);
+            else if (t->x->transposed)
                 products->pack_stacked(packed_panel(t, depth, panel), products->panel, &rows);
             else
                 products->pack_panel(packed_panel(t, depth, panel), products->panel, &rows);
@@ -139,7 +142,7 @@ static void multiply_panels(const task *t, mha_range step) {
                            .rows = mha_range_length(step),
                            .lanes = mha_whole_vectors(products, mha_range_length(tokens)),
                            .depth = mha_cells(products, mha_range_length(t->depth)),
-                           .quad_lanes = at->quads ? mha_range_length(tokens) : 0,
+                           .quad_lanes = panel >= t->plain_panels ? mha_range_length(tokens) : 0,
                            .update = t->is_first ? MHA_SET : MHA_ADD,
                            .guard = t->careful ? MHA_GUARD_ZEROS_OF_A : MHA_UNGUARDED,
                            .prefetch = shares});
@@ -246,7 +249,9 @@ void mha_matmul_task(void *argument, int64_t index, int worker) {
                                        at->panel_tokens),
               .features = mha_range_from(part * at->task_features, at->task_features,
                                          mha_height(&at->w[output]))};
-    t.panels = mha_ceil_div(mha_range_length(t.tokens), at->products->panel);
+    t.first_quad = mha_clamp(at->first_quad, t.tokens.begin, t.tokens.end);
+    t.plain_panels = mha_ceil_div(t.first_quad - t.tokens.begin, kernels->panel);
+    t.panels = t.plain_panels + mha_ceil_div(t.tokens.end - t.first_quad, kernels->vector);
     if (t.tokens.end == at->panel_tokens)
         t.few = (mha_range){at->panel_tokens, at->tokens};
     const mha_view *bias = &job->bias[output];

@@ -22,13 +22,14 @@ typedef struct mha_matmul_plan {
     mha_matrix w[MHA_MAX_PARTS];
     int64_t tokens;
     int64_t panel_tokens; /* the tokens after these are too few for lanes: see few_rows.h */
+    int64_t first_quad;   /* of those, the ones from here on are packed as quads */
+    int64_t panel_lanes;  /* the room for each panel */
 
     int64_t run; /* MHA_RUN_CELLS, in elements */
     int64_t packed_depth, depth_step, feature_step;
     bool packs_once; /* all the depth at once, which then serves the worker's next tasks too */
-    bool streams;    /* whole rows of w pass by, which the CPU fetches best by itself */
-    bool narrow;     /* and they meet one vector of tokens, however many threads there are */
-    bool quads;      /* which are packed as quads */
+    bool streams;    /* whole rows of w pass by, fetched by the CPU or by quads.h */
+    bool narrow;     /* and they meet one panel of tokens, however many threads there are */
 
     mha_team team;
     int64_t task_tokens, task_features;

@@ -151,6 +151,26 @@ TEST(every_small_number_of_tokens) {
     }
 }
 
+/* Plain panels, quads and single tokens share a product, whose depth is packed in pieces. */
+TEST(mixed_kernels_give_the_same_bits_on_any_threads) {
+    const int64_t counts[] = {5, 19, 27, 43, 51, 75, 131};
+    for (int n = 0; n < COUNT_OF(counts); n++) {
+        const mha_dtype dtype = n % 3 == 1 ? MHA_BF16 : MHA_F32;
+        layer_problem p = layer_around(plain_problem(dtype, 1, 2, 1, counts[n], counts[n], 8));
+        enum { WIDTH = 3900 };
+        p.io.x = noise(dense(dtype, SHAPE(1, counts[n], WIDTH)), 1);
+        mha_projection *inputs[] = {&p.layer.query, &p.layer.key, &p.layer.value};
+        for (int i = 0; i < COUNT_OF(inputs); i++)
+            inputs[i]->weight =
+                noise(dense(dtype, SHAPE(inputs[i]->weight->shape[0], WIDTH)), 1 / sqrt(WIDTH));
+        verify_layer(&p);
+        p.core.options.threads = 1;
+        const layer_call alone = run_layer(&p, false);
+        p.core.options.threads = 7;
+        check_same_bits("y", run_layer(&p, false).io.y, alone.io.y);
+    }
+}
+
 /* The first call leaves NaN where the second has keys that it need not project. */
 TEST(padding_needs_no_keys_or_values) {
     enum { BATCH = 4, LENGTH = 75 };
