@@ -12,7 +12,6 @@
 #define MHA_MAX_LANES 64      /* rows in a panel */
 #define MHA_MAX_TILE_KEYS 512 /* keys in a tile */
 #define MHA_FEW_ROWS 8        /* up to this many rows cannot fill the lanes: see few_rows.h */
-#define MHA_MOST_FEW_ROWS 24  /* that those kernels take */
 
 /* Rows that lie a stride apart, or else anywhere: in several heads, or in pages. */
 typedef struct mha_rows {
@@ -103,8 +102,10 @@ typedef struct mha_product {
     const mha_rows *prefetch; /* MHA_PREFETCHES of them, or NULL */
 } mha_product;
 
-/* Up to MHA_MAX_LANES (query, head) rows that share a KV head. Entries from `rows` to `lanes`
- * repeat the last row. */
+/* Up to MHA_MAX_LANES (query, head) rows that share a KV head. The MHA_SPARE_LANES entries after
+ * them repeat the last row, if `lanes` is more than `rows`. */
+#define MHA_SPARE_LANES 16
+#define MHA_PANEL_ROOM (MHA_MAX_LANES + MHA_SPARE_LANES)
 typedef struct mha_panel {
     int64_t rows, lanes;
     bool consecutive; /* its rows are successive queries of one head */
@@ -112,10 +113,10 @@ typedef struct mha_panel {
     mha_range clear;  /* the keys that every row's range holds */
     bool reads_mask;  /* the array mask says more than the ranges do */
     bool has_holes;   /* it is worth searching for tiles that it hides */
-    int32_t head[MHA_MAX_LANES], query[MHA_MAX_LANES], position[MHA_MAX_LANES];
-    int32_t begin[MHA_MAX_LANES], end[MHA_MAX_LANES];
-    uint32_t dropout_start[MHA_MAX_LANES], dropout_salt[MHA_MAX_LANES];
-    double slope[MHA_MAX_LANES], gate[MHA_MAX_LANES];
+    int32_t head[MHA_PANEL_ROOM], query[MHA_PANEL_ROOM], position[MHA_PANEL_ROOM];
+    int32_t begin[MHA_PANEL_ROOM], end[MHA_PANEL_ROOM];
+    uint32_t dropout_start[MHA_PANEL_ROOM], dropout_salt[MHA_PANEL_ROOM];
+    double slope[MHA_PANEL_ROOM], gate[MHA_PANEL_ROOM];
 } mha_panel;
 
 /* The scores of a panel over some keys. They lie as [key][lane], so that softmax is lane-wise,

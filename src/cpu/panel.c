@@ -163,12 +163,11 @@ static void read_per_head(double *values, const mha_panel *panel, const mha_head
 }
 
 MHA_INLINE void repeat_last_row(void *entries, size_t size, const mha_panel *panel) {
-    char *const bytes = entries;
-    const int64_t rows = panel->rows, lanes = panel->lanes;
+    char *const spare = (char *)entries + (size_t)panel->rows * size;
     char last[sizeof(double)];
-    memcpy(last, bytes + (size_t)(rows - 1) * size, size);
-    for (int64_t lane = rows; lane < lanes; lane++)
-        memcpy(bytes + (size_t)lane * size, last, size);
+    memcpy(last, spare - size, size);
+    for (size_t lane = 0; lane < MHA_SPARE_LANES; lane++)
+        memcpy(spare + lane * size, last, size);
 }
 #define REPEAT_LAST_ROW(field) repeat_last_row(panel->field, sizeof *panel->field, panel)
 

@@ -85,6 +85,17 @@ static const void *weigh_tile(const mha_sweep *sweep, int64_t index, const mha_t
     return mha_stack_tile(pass, tile, tile->scores, spare);
 }
 
+static void rescale_few_outputs(const mha_sweep *sweep, char *outputs, int64_t stride) {
+    const mha_kernels *kernels = sweep->head.pass->kernels;
+    const int64_t rows = mha_sweep_panel(sweep, 0)->rows;
+    double rescale[MHA_FEW_ROWS];
+    for (int64_t row = 0; row < rows; row++)
+        rescale[row] = mha_get_real(kernels, state_of(sweep, 0).rescale, row);
+    mha_rows earlier = mha_buffer_rows(kernels, outputs, stride, rows, stride);
+    earlier.scales = rescale;
+    kernels->store_rows(&earlier, outputs, stride, NULL);
+}
+
 static void sweep_few_rows(const mha_sweep *sweep) {
     const mha_head *head = &sweep->head;
     const mha_problem *p = head->pass->problem;
@@ -98,6 +109,7 @@ static void sweep_few_rows(const mha_sweep *sweep) {
     reset_softmax(sweep, 0);
     clear_outputs(sweep, 0);
 
+    bool has_outputs = false;
     for (int64_t key = seen.begin; key < seen.end;) {
         const mha_range span = mha_tile_around(key, sweep->keys.begin, MHA_MAX_TILE_KEYS, seen);
         key = span.end;
@@ -117,12 +129,9 @@ static void sweep_few_rows(const mha_sweep *sweep) {
         if (!sweep->with_values)
             continue;
 
-        double rescale[MHA_FEW_ROWS];
-        for (int64_t row = 0; row < panel->rows; row++)
-            rescale[row] = mha_get_real(kernels, state_of(sweep, 0).rescale, row);
-        mha_rows earlier = mha_buffer_rows(kernels, outputs, stride, panel->rows, stride);
-        earlier.scales = rescale;
-        kernels->store_rows(&earlier, outputs, stride, NULL);
+        if (has_outputs)
+            rescale_few_outputs(sweep, outputs, stride);
+        has_outputs = true;
         const mha_rows values = mha_key_rows(&room, head, &p->v, p->value_dim, tile.keys);
         head->pass->products->few_sums(outputs, stride, weights, tile.stride, panel->rows, &values,
                                        p->value_dim, sweep->careful);

@@ -17,6 +17,17 @@ RANDOM_TEST(plain_forward, 150) {
     verify_forward(&p, 0);
 }
 
+/* Decoding has a block for each count of rows, and of whole or cut vectors in a row. */
+TEST(every_block_of_few_rows) {
+    const mha_dtype dtypes[] = {MHA_F32, MHA_BF16, MHA_F16, MHA_F64};
+    const int64_t dims[] = {3, 4, 6, 8, 12, 16, 21, 24, 32, 41, 48, 59, 64, 112, 129};
+    REF_EACH (n, SHAPE(COUNT_OF(dtypes), COUNT_OF(dims), 8)) {
+        const int64_t rows = n.at[2] + 1, keys = (n.at[1] + rows) % 3 ? 2 * rows + 1 : 35;
+        const problem p = plain_problem(dtypes[n.at[0]], 1, 1, 1, rows, keys, dims[n.at[1]]);
+        verify_forward(&p, 0);
+    }
+}
+
 RANDOM_TEST(further_outputs_alone, 30) {
     const problem p = random_problem(MAY_PACK | MAY_PAGE);
     forward got = blank_forward(&p, WITH_ALL);

@@ -4,166 +4,173 @@
 
 #include "cpu/kernels/few_rows.h"
 
-/* Rows past the end repeat the last ones. */
-typedef struct group {
-    const mha_rows *rows;
-    int64_t ahead;
-    bool ragged; /* rows are no whole cache lines, so their ends need fetching too */
-    int64_t index[GROUP_ROWS];
-    char *start[GROUP_ROWS];
-} group;
+#define MOST_DOTTED_ROWS 6 /* of a, at once */
+#define FEW_TO_STREAM 32   /* so few rows are read in plain order */
 
-/* Takes the rows at `position` of the streams. */
-MHA_INLINE void gather(group *g, int64_t position, int64_t length) {
-    const mha_rows *rows = g->rows;
-    if (position > 0 && !rows->list && g->index[GROUP_ROWS - 1] + STREAM_ROWS < rows->count) {
-        for (int j = 0; j < GROUP_ROWS; j++) {
-            g->index[j] += STREAM_ROWS;
-            g->start[j] += STREAM_ROWS * rows->stride;
-        }
-        return;
-    }
-    const int64_t last = rows->count - 1;
-    UNROLLED
-    for (int j = 0; j < GROUP_ROWS; j++) {
-        const int64_t first = j / STREAM_ROWS * length + position;
-        g->index[j] = mha_min(mha_min(first, last & -STREAM_ROWS) + j % STREAM_ROWS, last);
-        g->start[j] = mha_row_start(rows, g->index[j]);
-    }
-}
-
-MHA_INLINE row_ref group_row(const group *g, int64_t row, int format) {
-    return (row_ref){g->start[row], row_scale(g->rows, g->index[row], format)};
-}
-
-/* Some rows of a, and where their results go. */
+/* Some rows of a, where their results go, and the group at hand, in the order of reading. Its rows
+ * past the end repeat the last ones. */
 typedef struct dotting {
     real *c;
     const real *a;
     int64_t c_stride, a_stride;
     real scale;
+    const mha_rows *rows;
+    int format;
+    int64_t ahead;
+    bool in_streams;
+    int64_t turns; /* that are worth taking */
+    int64_t index[GROUP_ROWS];
+    char *start[GROUP_ROWS];
 } dotting;
 
-MHA_INLINE int64_t row_in_turn(uint64_t turn) {
-    return (int64_t)(turn % STREAMS * STREAM_ROWS + turn / STREAMS);
+MHA_INLINE void list_turn(dotting *d, int turn, int64_t row) {
+    d->index[turn] = mha_min(row, d->rows->count - 1);
+    d->start[turn] = mha_row_start(d->rows, d->index[turn]);
 }
 
-MHA_INLINE void dots_step(vec *sums, const real *a, int64_t a_stride, int a_rows, const group *g,
-                          int64_t first_row, int width, int64_t column, bool whole, int format) {
-    vec cells[4];
-    UNROLLED
-    for (int64_t i = 0; i < a_rows; i++)
-        cells[i] = vec_load(a + i * a_stride + (uint64_t)column / CELL_ELEMENTS);
-    UNROLLED
-    for (int64_t j = 0; j < width; j++) {
-        const vec x = load_cells(g->rows, group_row(g, first_row + j * STREAM_ROWS, format), column,
-                                 whole, format);
+MHA_INLINE void gather_in_order(dotting *d, int64_t first) {
+    d->turns = mha_min(d->rows->count - first, GROUP_ROWS);
+    for (int turn = 0; turn < d->turns; turn += STREAMS) {
         UNROLLED
-        for (int64_t i = 0; i < a_rows; i++)
-            sums[i * width + j] = multiply_add(cells[i], x, sums[i * width + j]);
+        for (int i = 0; i < STREAMS; i++)
+            list_turn(d, turn + i, first + turn + i);
     }
 }
 
-/* `a_rows` rows of a with the `width` rows of the group whose turn starts at `first`. */
-MHA_INLINE void dots_block(vec *sums, const real *a, int64_t a_stride, int a_rows, const group *g,
-                           int64_t first, int width, int64_t ahead, int format) {
-    const int64_t columns = g->rows->columns;
-    const int64_t first_row = row_in_turn(first);
-    int64_t column = 0;
-    for (; column + VECTOR_ELEMENTS <= columns; column += VECTOR_ELEMENTS) {
-        if (ahead && starts_line(column, format)) {
-            UNROLLED
-            for (int64_t j = 0; j < width; j++)
-                fetch_past(g->start[first_row + j * STREAM_ROWS], column, ahead, format);
+/* Takes the rows at `position` of the streams. */
+MHA_INLINE void gather_streams(dotting *d, int64_t position, int64_t length) {
+    const mha_rows *rows = d->rows;
+    if (position > 0 && !rows->list && d->index[GROUP_ROWS - 1] + STREAM_ROWS < rows->count) {
+        const int64_t bytes = STREAM_ROWS * rows->stride;
+        for (int turn = 0; turn < GROUP_ROWS; turn++) {
+            d->index[turn] += STREAM_ROWS;
+            d->start[turn] += bytes;
         }
-        dots_step(sums, a, a_stride, a_rows, g, first_row, width, column, true, format);
+        return;
     }
-    if (ahead && g->ragged) {
-        UNROLLED
-        for (int64_t j = 0; j < width; j++)
-            fetch_past(g->start[first_row + j * STREAM_ROWS], columns - 1, ahead, format);
-    }
-    if (column < columns)
-        dots_step(sums, a, a_stride, a_rows, g, first_row, width, column, false, format);
-}
-
-MHA_INLINE void dots_of_one(const dotting *d, const group *g, int format) {
-    vec sums[GROUP_ROWS], in_order[GROUP_ROWS];
-    UNROLLED
-    for (int i = 0; i < GROUP_ROWS; i++)
-        sums[i] = vec_zero();
-    UNROLLED
-    for (int first = 0; first < GROUP_ROWS; first += STREAMS)
-        dots_block(sums + first, d->a, 0, 1, g, first, STREAMS, g->ahead, format);
+    const int64_t last = (rows->count - 1) & -STREAM_ROWS;
     UNROLLED
     for (int turn = 0; turn < GROUP_ROWS; turn++)
-        in_order[row_in_turn(turn)] = sums[turn];
-    real results[GROUP_ROWS];
-    UNROLLED
-    for (int i = 0; i < GROUP_ROWS; i += LANES)
-        vec_store(results + i, vec_sum_each(in_order + i) * d->scale);
-    UNROLLED
-    for (int i = 0; i < GROUP_ROWS; i += STREAM_ROWS)
-        memcpy(d->c + g->index[i], results + i, STREAM_ROWS * sizeof(real));
+        list_turn(d, turn, mha_min(turn % STREAMS * length + position, last) + turn / STREAMS);
 }
 
-/* Up to four rows of a with a quarter of the group. The results lie as [row of a][turn]. */
-#define QUARTER (GROUP_ROWS / 4)
-MHA_INLINE void dots_quarter(real *results, const dotting *d, int64_t row, int a_rows,
-                             const group *g, int64_t first, int format) {
-    vec sums[GROUP_ROWS];
+/* `a_rows` rows of a with `width` rows of the group. */
+typedef struct dots_block {
+    int a_rows, width;
+    row_ref each[STREAMS];
+    vec sums[MOST_DOTTED_ROWS][STREAMS]; /* whose lanes still have to be added up */
+} dots_block;
+
+MHA_INLINE void fetch_block(const dots_block *b, int64_t column, int64_t ahead, int format) {
     UNROLLED
-    for (int i = 0; i < GROUP_ROWS; i++)
-        sums[i] = vec_zero();
-    dots_block(sums, d->a + row * d->a_stride, d->a_stride, a_rows, g, first, QUARTER,
-               row ? 0 : g->ahead, format);
-    UNROLLED
-    for (int i = 0; i < GROUP_ROWS; i += LANES)
-        vec_store(results + i, vec_sum_each(sums + i) * d->scale);
+    for (int j = 0; j < b->width; j++)
+        fetch_past(opaque(b->each[j].start), column, ahead, format);
 }
 
-/* Takes the results of all four quarters to their places in c. */
-MHA_INLINE void place_dots(real *c, int64_t c_stride, int64_t a_rows, const group *g,
-                           real results[4][GROUP_ROWS]) {
-#if STREAM_ROWS == 4
-    /* Then a stream's results lie together. */
-    vec quarters[4];
+MHA_INLINE void dots_step(dots_block *b, const dotting *d, int64_t column, bool whole,
+                          bool is_first, int format) {
+    if (d->ahead && starts_line(column, format))
+        fetch_block(b, column, d->ahead, format);
+    if (d->ahead && !whole) /* a row that is no whole lines may end in one more */
+        fetch_block(b, d->rows->columns - 1, d->ahead, format);
+    const real *a = d->a + (uint64_t)column / CELL_ELEMENTS;
+    vec cells[MOST_DOTTED_ROWS], x[STREAMS];
+    /* The shorter side of the block stays in registers while the longer one passes by. */
     UNROLLED
-    for (int i = 0; i < 4; i++)
-        quarters[i] = vec_load(results[i]);
-    vec_transpose_four(quarters, 0);
+    for (int n = 0; n < b->a_rows * b->width; n++) {
+        const bool holds_a = b->a_rows < b->width;
+        const int64_t i = holds_a ? n % b->a_rows : n / b->width;
+        const int64_t j = holds_a ? n / b->a_rows : n % b->width;
+        if (j == 0)
+            cells[i] = vec_load(a + i * d->a_stride);
+        if (i == 0)
+            x[j] = load_cells(d->rows, b->each[j], column, whole, format);
+        b->sums[i][j] = !is_first ? multiply_add(cells[i], x[j], b->sums[i][j])
+                        : PAIRED  ? multiply_add(cells[i], x[j], vec_zero())
+                                  : cells[i] * x[j];
+    }
+}
+
+MHA_INLINE void dot_block(dots_block *b, const dotting *d, int64_t turn, int format) {
+    const int64_t columns = d->rows->columns;
     UNROLLED
-    for (int i = 0; i < 4; i++)
-        vec_store(results[i], quarters[i]);
+    for (int j = 0; j < b->width; j++)
+        b->each[j] = (row_ref){d->start[turn + j], row_scale(d->rows, d->index[turn + j], format)};
+    dots_step(b, d, 0, columns >= VECTOR_ELEMENTS, true, format);
+    int64_t column = VECTOR_ELEMENTS;
+    for (; column + VECTOR_ELEMENTS <= columns; column += VECTOR_ELEMENTS)
+        dots_step(b, d, column, true, false, format);
+    if (column < columns)
+        dots_step(b, d, column, false, false, format);
+}
+
+/* Takes a group's results for one row of a from the order of reading to their places. */
+MHA_INLINE void place_dots(real *c, const dotting *d, const vec results[GROUP_ROWS / LANES]) {
+    real in_order[GROUP_ROWS];
+    UNROLLED
+    for (int64_t i = 0; i < GROUP_ROWS; i += LANES) {
+        vec dots = results[i / LANES] * d->scale;
+        if (!d->in_streams && i < d->turns)
+            vec_store(c + d->index[0] + i, dots);
+#if STREAM_ROWS > 1
+        dots = vec_permute(dots, ((ivec){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}));
 #endif
-    for (int64_t i = 0; i < a_rows; i++, c += c_stride) {
+        vec_store(in_order + i, dots);
+    }
+    if (!d->in_streams)
+        return;
+    UNROLLED
+    for (int64_t stream = 0; stream < STREAMS; stream++)
+        memcpy(c + d->index[stream], in_order + stream * STREAM_ROWS, STREAM_ROWS * sizeof(real));
+}
+
+/* Lanes are added up within a block as far as that goes, and the rest for the whole group. */
+MHA_INLINE void fold_block(vec parts[][4], const dotting *d, int turn, int a_rows, int width,
+                           int format) {
+    const int merged = width < LANES ? width : LANES;
+    dots_block b = {.a_rows = a_rows, .width = width};
+    if (turn < d->turns)
+        dot_block(&b, d, turn, format);
+    UNROLLED
+    for (int i = 0; i < a_rows; i++) {
+        vec_fold(b.sums[i], width, 1);
         UNROLLED
-        for (int64_t stream = 0; stream < STREAMS; stream++)
-            memcpy(c + g->index[stream * STREAM_ROWS],
-                   &results[stream * STREAM_ROWS / QUARTER]
-                           [i * QUARTER + stream * STREAM_ROWS % QUARTER],
-                   STREAM_ROWS * sizeof(real));
+        for (int j = 0; j < width / merged; j++)
+            parts[i][turn / merged + j] = b.sums[i][j];
     }
 }
 
-/* A quarter stays in L1 while all the rows of a visit it. */
-MHA_INLINE void dots_of_several(const dotting *d, int64_t a_rows, const group *g, int format) {
-    real results[MHA_MOST_FEW_ROWS / 4][4][GROUP_ROWS];
-    for (int64_t quarter = 0; quarter < 4; quarter++) {
-        int64_t row = 0;
-        for (; row + 4 <= a_rows; row += 4)
-            dots_quarter(results[row >> 2][quarter], d, row, 4, g, quarter * QUARTER, format);
-        if (a_rows - row == 3)
-            dots_quarter(results[row >> 2][quarter], d, row, 3, g, quarter * QUARTER, format);
-        else if (a_rows - row == 2)
-            dots_quarter(results[row >> 2][quarter], d, row, 2, g, quarter * QUARTER, format);
-        else if (a_rows - row == 1)
-            dots_quarter(results[row >> 2][quarter], d, row, 1, g, quarter * QUARTER, format);
+MHA_INLINE void dots_group(const dotting *d, int a_rows, int format) {
+    const int width = a_rows == 1 ? STREAMS : a_rows <= 3 || PANEL_VECTORS > 2 ? 4 : 2;
+    const int merged = width < LANES ? width : LANES;
+    vec parts[MOST_DOTTED_ROWS][4];
+    if (a_rows == 1) {
+        UNROLLED
+        for (int turn = 0; turn < GROUP_ROWS; turn += width)
+            fold_block(parts, d, turn, a_rows, width, format);
+    } else {
+        for (int turn = 0; turn < GROUP_ROWS; turn += width)
+            fold_block(parts, d, turn, a_rows, width, format);
     }
-    for (int64_t row = 0; row < a_rows; row += 4)
-        place_dots(d->c + row * d->c_stride, d->c_stride, mha_min(a_rows - row, 4), g,
-                   results[row >> 2]);
+    for (int64_t i = 0; i < a_rows; i++) {
+        vec_fold(parts[i], GROUP_ROWS / merged, merged);
+        place_dots(d->c + i * d->c_stride, d, parts[i]);
+    }
 }
+
+/* Functions of their own, for the reason given in multiply.h. */
+#define DEFINE_DOTS(a_rows)                                                                        \
+    static __attribute__((nonnull)) void dots_of_##a_rows(const dotting *d) {                      \
+        WITH_STREAM_FORMAT(d->format, dots_group, d, a_rows);                                      \
+    }
+DEFINE_DOTS(1)
+DEFINE_DOTS(2)
+DEFINE_DOTS(3)
+DEFINE_DOTS(4)
+DEFINE_DOTS(5)
+DEFINE_DOTS(6)
+static void (*const dots_of[MOST_DOTTED_ROWS + 1])(const dotting *) = {
+    NULL, dots_of_1, dots_of_2, dots_of_3, dots_of_4, dots_of_5, dots_of_6};
 
 /* The CPU does well by itself on long or dense rows that it reads with little arithmetic. */
 MHA_INLINE bool fetching_helps(const mha_rows *rows, int64_t a_rows) {
@@ -173,26 +180,32 @@ MHA_INLINE bool fetching_helps(const mha_rows *rows, int64_t a_rows) {
     return STREAM_ROWS > 1 || rows->stride > bytes + 64 || a_rows > 1;
 }
 
-MHA_INLINE void few_dots_as(const dotting d, int64_t a_rows, const mha_rows rows, int format) {
-    const int64_t length = stream_length(rows.count);
-    group g;
-    g.rows = &rows;
-    g.ragged = rows.columns * rows.step % 64 != 0;
-    g.ahead = fetching_helps(&rows, a_rows) ? fetch_distance(&rows) : 0;
-    for (int64_t position = 0; position < length; position += STREAM_ROWS) {
-        gather(&g, position, length);
-        if (a_rows == 1)
-            dots_of_one(&d, &g, format);
-        else
-            dots_of_several(&d, a_rows, &g, format);
-    }
-}
-
 /* Rows of a are padded with zeros to whole vectors. Rows of c are whole vectors too. */
 static void few_dots(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
                      double scale, const mha_rows *rows) {
-    const dotting d = {c, a, c_stride, a_stride, (real)scale};
-    WITH_STREAM_FORMAT(format_of(rows), few_dots_as, d, a_rows, *rows);
+    dotting d;
+    d.c_stride = c_stride;
+    d.a_stride = a_stride;
+    d.scale = (real)scale;
+    d.rows = rows;
+    d.format = format_of(rows);
+    d.in_streams = rows->count > FEW_TO_STREAM;
+    d.turns = GROUP_ROWS;
+    const int64_t ahead = fetching_helps(rows, a_rows) ? fetch_distance(rows) : 0;
+    const int64_t length = stream_length(rows->count);
+    for (int64_t position = 0; position < length; position += STREAM_ROWS) {
+        if (d.in_streams)
+            gather_streams(&d, position, length);
+        else
+            gather_in_order(&d, position * STREAMS);
+        for (int64_t row = 0, count = 0; row < a_rows; row += count) {
+            count = even_share(a_rows - row, MOST_DOTTED_ROWS);
+            d.c = (real *)c + row * c_stride;
+            d.a = (const real *)a + row * a_stride;
+            d.ahead = row ? 0 : ahead;
+            dots_of[count](&d);
+        }
+    }
 }
 
 #endif

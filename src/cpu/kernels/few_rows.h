@@ -11,7 +11,7 @@
 #include "cpu/kernels/block.h"
 
 #define STREAMS (LANES > 8 ? 4 : 8)
-#define GROUP_ROWS (LANES > 8 ? LANES : 8) /* and accumulators: whole vectors of results */
+#define GROUP_ROWS (LANES > 8 ? LANES : 8) /* whole vectors of results */
 #define STREAM_ROWS (GROUP_ROWS / STREAMS) /* neighbours in a group: whole cells */
 
 /* Paired kernels read only bf16. */
@@ -33,6 +33,11 @@ MHA_INLINE int64_t fetch_distance(const mha_rows *rows) {
     const int64_t bytes = rows->columns * rows->step;
     const int64_t count = mha_round_up(mha_ceil_div(1024, mha_max(bytes, 64)), STREAM_ROWS);
     return bytes <= 1024 ? count * rows->stride : 1024;
+}
+
+/* How many of the `left` rows of a to take next. The last two passes share them evenly. */
+MHA_INLINE int64_t even_share(int64_t left, int64_t most) {
+    return left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
 }
 
 MHA_INLINE bool starts_line(int64_t column, int format) {

@@ -5,6 +5,7 @@
 #include "cpu/kernels/few_rows.h"
 
 #define MOST_STEPS 16 /* rows of each stream in a group */
+#define MOST_SUMS (PANEL_VECTORS > 2 ? 16 : 8)
 
 /* Some rows of a, where their sums go, and the group at hand, in the order of reading. */
 typedef struct summing {
@@ -69,7 +70,7 @@ typedef struct column_block {
 
 /* Adds the terms of one cell of a: a row, or two. `rest` is the rows from the block's first column
  * on. */
-MHA_INLINE void sums_step(vec sums[GROUP_ROWS], const summing *s, const mha_rows *rest, int a_rows,
+MHA_INLINE void sums_step(vec sums[MOST_SUMS], const summing *s, const mha_rows *rest, int a_rows,
                           int64_t place, bool has_lower, column_block block, int format) {
     const row_ref upper = row_from(s, place, 0, block.first, format);
     const row_ref lower =
@@ -89,7 +90,7 @@ MHA_INLINE void sums_step(vec sums[GROUP_ROWS], const summing *s, const mha_rows
             if (PAIRED)
                 fetch_past(lower.start, fetched, s->ahead, format);
         }
-        if (block.vectors == 1 || block.cut || !has_lower)
+        if ((j | 1) >= block.vectors - block.cut || !has_lower)
             x[j % CELL_ELEMENTS] = load_stacked_cells(rest, upper, has_lower ? &lower : NULL,
                                                       j * LANES, whole, format);
         else if (j % CELL_ELEMENTS == 0)
@@ -106,7 +107,7 @@ MHA_INLINE void sums_step(vec sums[GROUP_ROWS], const summing *s, const mha_rows
 MHA_INLINE void sums_columns(const summing *s, int a_rows, column_block block, int format) {
     mha_rows rest = *s->rows;
     rest.columns -= block.first;
-    vec sums[GROUP_ROWS];
+    vec sums[MOST_SUMS];
     UNROLLED
     for (int i = 0; i < a_rows * block.vectors; i++)
         sums[i] = vec_zero();
@@ -128,7 +129,7 @@ MHA_INLINE void sums_columns(const summing *s, int a_rows, column_block block, i
 MHA_INLINE int64_t sums_blocks(const summing *s, int a_rows, int64_t column, int vectors,
                                bool guarded, int format) {
     const int64_t width = (int64_t)vectors * LANES;
-    for (; a_rows * vectors <= GROUP_ROWS && column + width <= s->rows->columns; column += width)
+    for (; a_rows * vectors <= MOST_SUMS && column + width <= s->rows->columns; column += width)
         sums_columns(s, a_rows, (column_block){column, vectors, false, guarded}, format);
     return column;
 }
@@ -143,30 +144,35 @@ MHA_INLINE void sums_group(const summing *s, int a_rows, int format) {
     }
     column = sums_blocks(s, a_rows, column, 8, false, format);
     column = sums_blocks(s, a_rows, column, 4, false, format);
-    column = sums_blocks(s, a_rows, column, 2, false, format);
+    /* A narrow block waits on its own sums, so what is left goes in one if it fits. */
+    if (4 * a_rows > MOST_SUMS)
+        column = sums_blocks(s, a_rows, column, 2, false, format);
     const int64_t left = s->rows->columns - column;
-    if (left > LANES)
-        sums_columns(s, a_rows, (column_block){column, 2, true, false}, format);
-    else if (left == LANES)
-        sums_columns(s, a_rows, (column_block){column, 1, false, false}, format);
-    else if (left > 0)
-        sums_columns(s, a_rows, (column_block){column, 1, true, false}, format);
+    const int most = 4 * a_rows > MOST_SUMS ? 2 : 4;
+    UNROLLED
+    for (int vectors = 1; vectors <= most; vectors++) {
+        if (vectors < most && left == (int64_t)vectors * LANES)
+            sums_columns(s, a_rows, (column_block){column, vectors, false, false}, format);
+        else if (mha_ceil_div(left, LANES) == vectors)
+            sums_columns(s, a_rows, (column_block){column, vectors, true, false}, format);
+    }
 }
 
 /* Functions of their own, for the reason given in multiply.h. */
 #define DEFINE_SUMS(a_rows)                                                                        \
-    static __attribute__((noinline)) void sums_of_##a_rows(summing *s) {                           \
+    static __attribute__((nonnull)) void sums_of_##a_rows(const summing *s) {                      \
         WITH_STREAM_FORMAT(s->format, sums_group, s, a_rows);                                      \
-        s->c += (a_rows) * s->c_stride;                                                            \
-        s->a += (a_rows) * s->a_stride;                                                            \
     }
 DEFINE_SUMS(1)
 DEFINE_SUMS(2)
+DEFINE_SUMS(3)
 DEFINE_SUMS(4)
+static void (*const sums_of[])(const summing *) = {NULL, sums_of_1, sums_of_2, sums_of_3,
+                                                   sums_of_4};
 
 /* If the registers cannot hold all the sums, a group is read in strips, and must be small. */
 MHA_INLINE int64_t group_steps(int64_t a_rows, int64_t width, mha_dtype dtype) {
-    if (a_rows * width <= (int64_t)GROUP_ROWS * LANES)
+    if (a_rows * width <= (int64_t)MOST_SUMS * LANES)
         return MOST_STEPS;
     const int64_t stream_bytes = LANES > 8 ? 2048 : 512;
     return mha_clamp(stream_bytes / (width * mha_element_size(dtype)), 2, MOST_STEPS) & -2;
@@ -185,15 +191,12 @@ static void few_sums(void *c, int64_t c_stride, const void *a, int64_t a_stride,
     const int64_t steps = group_steps(a_rows, width, rows->dtype);
     for (int64_t position = 0; position < length; position += steps) {
         list_group(&s, mha_range_from(position, steps, length), length);
-        s.c = c;
-        s.a = a;
-        int64_t left = a_rows;
-        for (; left >= 4; left -= 4)
-            sums_of_4(&s);
-        if (left >= 2)
-            sums_of_2(&s);
-        if (left % 2)
-            sums_of_1(&s);
+        for (int64_t row = 0, count = 0; row < a_rows; row += count) {
+            count = even_share(a_rows - row, 4);
+            s.c = (real *)c + row * c_stride;
+            s.a = (const real *)a + row * a_stride;
+            sums_of[count](&s);
+        }
     }
 }
 

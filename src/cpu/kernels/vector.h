@@ -115,16 +115,18 @@ MHA_INLINE void vec_transpose_four(vec four[4], int first) {
     }
 }
 
-/* Lane i of the result is the sum of block[i], in the same order for every i. Spoils the block. */
-MHA_INLINE vec vec_sum_each(vec block[LANES]) {
+/* Adds up lanes so that each stage merges two vectors into one, until a vector holds LANES sums or
+ * only one is left. Each of the `count` is `merged` from so many already. In the end, lane i is the
+ * sum of the i-th vector, in the same order for every i. */
+MHA_INLINE void vec_fold(vec *block, int count, int merged) {
     UNROLLED
     for (int stage = 0; stage < STAGES; stage++) {
+        const int left = 1 << stage < merged ? 0 : count * merged >> (stage + 1);
         UNROLLED
-        for (int64_t i = 0; i < LANES >> (stage + 1); i++)
+        for (int64_t i = 0; i < left; i++)
             block[i] = vec_evens(block[2 * i], block[2 * i + 1], stage) +
                        vec_odds(block[2 * i], block[2 * i + 1], stage);
     }
-    return block[0];
 }
 
 MHA_INLINE real vec_sum_lanes(vec x) {

@@ -50,7 +50,7 @@ typedef real_uint uvec __attribute__((vector_size(VECTOR_BYTES)));
 #ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 24")
 #endif
 
 #endif
