@@ -52,6 +52,7 @@ void report_balance(struct problem *problem);
 
 _Noreturn void fail(const char *what, const char *detail);
 void require(mha_status status);
+double now(void); /* in seconds */
 void *allocate(size_t bytes);
 
 #endif

@@ -45,7 +45,7 @@ void *allocate(size_t bytes) {
     return memset(memory, 0, bytes);
 }
 
-static double now(void) {
+double now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;

@@ -32,11 +32,20 @@ static bool sweep_unit(mha_backward *job, int64_t unit, int worker, mha_range ke
     return finite;
 }
 
+/* Under a causal mask the first parts are the heaviest, so all units start with them. */
+static mha_task_place place_task(const mha_backward *job, int64_t task, int64_t parts,
+                                 int64_t units) {
+    return mha_place_task(task, parts,
+                          job->pass.hides_pairs && units < job->team.workers ? units : 1);
+}
+
 static bool sweep_rows(mha_backward *job, int64_t task, int worker) {
     const mha_problem *p = job->pass.problem;
-    const int64_t unit = task / job->row_parts;
+    const mha_task_place place =
+        place_task(job, task, job->row_parts, p->batch.count * p->kv_heads);
+    const int64_t unit = place.unit;
     const mha_head head = {&job->pass, mha_sequence_at(p, unit / p->kv_heads), unit % p->kv_heads};
-    const int64_t first = (job->row_parts - 1 - task % job->row_parts) * job->setup.block_rows;
+    const int64_t first = (job->row_parts - 1 - place.part) * job->setup.block_rows;
     return mha_backward_sweep(&(mha_backward_task){
         .setup = &job->setup,
         .head = head,
@@ -57,9 +66,9 @@ static void run_task(void *argument, int64_t task, int worker) {
     const int64_t key_tasks = job->units * job->key_parts;
     bool finite = true;
     if (task < key_tasks) {
-        const int64_t first = task % job->key_parts * job->task_keys;
-        finite = sweep_unit(job, task / job->key_parts, worker,
-                            (mha_range){first, first + job->task_keys});
+        const mha_task_place place = place_task(job, task, job->key_parts, job->units);
+        const int64_t first = place.part * job->task_keys;
+        finite = sweep_unit(job, place.unit, worker, (mha_range){first, first + job->task_keys});
     } else {
         finite = sweep_rows(job, task - key_tasks, worker);
     }

@@ -141,14 +141,8 @@ static void merge_chunks(const plan *job, const mha_sweep *sweep) {
 
 static void run_part(void *argument, int64_t task, int worker) {
     const plan *job = argument;
-    int64_t unit = job->parts == 1 ? task : task / job->parts;
-    int64_t part = task - unit * job->parts;
-    if (job->heads_in_turn) {
-        const int64_t heads = job->pass->problem->kv_heads;
-        const int64_t in_sequence = task % (heads * job->parts);
-        unit = unit / heads * heads + in_sequence % heads;
-        part = in_sequence / heads;
-    }
+    const mha_task_place place = mha_place_task(task, job->parts, job->units_in_turn);
+    const int64_t unit = place.unit, part = place.part;
     mha_sweep sweep = sweep_for(job, unit, worker);
     const int64_t rows = mha_head_rows(&sweep.head);
     const int64_t chunks = chunk_count(job, &sweep.head);
@@ -250,7 +244,9 @@ mha_status mha_forward_prepare(mha_forward *job, const mha_pass *pass) {
     job->tasks = mha_size_product(units, job->parts);
     job->team = mha_team_limit(job->team, job->tasks);
     job->team.heavy_first = pass->hides_pairs && units < job->team.workers;
-    job->heads_in_turn = all.chunks > 1 && llabs(p->k.head) < llabs(p->k.row);
+    /* Where a token's heads lie together, they should read each chunk at about the same time. */
+    const bool heads_together = all.chunks > 1 && llabs(p->k.head) < llabs(p->k.row);
+    job->units_in_turn = job->team.heavy_first ? units : heads_together ? p->kv_heads : 1;
     return allocate(job, &all);
 }
 

@@ -12,8 +12,8 @@ typedef struct mha_forward {
     mha_sweep_layout layout;
     mha_team team;
     int64_t tasks, task_rows;
-    int64_t parts;      /* tasks for each KV head: blocks of rows, or chunks of keys */
-    bool heads_in_turn; /* a token's heads lie together, so they take each chunk in turn */
+    int64_t parts; /* tasks for each KV head: blocks of rows, or chunks of keys */
+    int64_t units_in_turn;
     char *workers;
 
     /* The results of chunks, which wait for their merge. */

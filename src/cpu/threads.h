@@ -2,6 +2,7 @@
 #ifndef MHA_CPU_THREADS_H
 #define MHA_CPU_THREADS_H
 
+#include "base/inline.h"
 #include "multihead.h"
 
 typedef struct mha_team {
@@ -18,6 +19,19 @@ mha_team mha_team_for(int threads, double work);
 mha_team mha_team_limit(mha_team team, int64_t tasks);
 
 void mha_parallel(mha_team team, int64_t tasks, mha_task_body *body, void *argument);
+
+typedef struct mha_task_place {
+    int64_t unit, part;
+} mha_task_place;
+
+/* Numbers the tasks of units that have `parts` each. Runs of `in_turn` units all do one part before
+ * any does the next. */
+MHA_INLINE mha_task_place mha_place_task(int64_t task, int64_t parts, int64_t in_turn) {
+    if (parts == 1)
+        return (mha_task_place){task, 0};
+    const int64_t run = task / (in_turn * parts), inside = task % (in_turn * parts);
+    return (mha_task_place){run * in_turn + inside % in_turn, inside / in_turn};
+}
 
 /* The default number of threads. */
 int mha_count_cores(void);
