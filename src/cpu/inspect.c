@@ -14,7 +14,8 @@ typedef struct finished {
     const mha_head *head;
     const mha_panel *panel;
     char *memory;
-    char *weights;       /* [key][lane], valid over panel->seen */
+    char *weights;                  /* [key][lane], valid over panel->seen */
+    mha_row_statistics *statistics; /* of its KV head, or NULL */
     int64_t slot, first; /* with chosen rows: the head's and the first row's place in the lists */
 } finished;
 
@@ -125,17 +126,17 @@ static void normalize(const finished *f, const mha_sweep *sweep, int64_t index) 
         mha_set_real(kernels, inverse, lane, mha_softmax_inverse(softmax.sum));
     }
     mha_measures measures;
-    if (job->statistics)
+    if (f->statistics)
         mha_measures_start(&measures, &job->request, f->head, f->panel);
     for (int64_t key = f->panel->seen.begin; key < f->panel->seen.end;) {
         const mha_tile tile = tile_from(f, key);
-        if (job->statistics)
+        if (f->statistics)
             mha_measures_next_tile(&measures, &job->request, f->head, tile.keys);
-        kernels->normalize(&tile, top, inverse, job->statistics ? &measures : NULL);
+        kernels->normalize(&tile, top, inverse, f->statistics ? &measures : NULL);
         key = tile.keys.end;
     }
-    if (job->statistics)
-        mha_measures_finish(job->statistics, &measures, f->head, f->panel, f->weights, inverse);
+    if (f->statistics)
+        mha_measures_finish(f->statistics, &measures, f->head, f->panel, f->weights, inverse);
 }
 
 static bool finish_outputs(const mha_sweep *sweep, int64_t index, void *argument) {
@@ -174,6 +175,13 @@ static void hide_all(const mha_sweep *sweep, int64_t index) {
         mha_set_real(&kernels, kept, i, -INFINITY);
 }
 
+/* A task that has all the rows of a KV head averages them at once, so its worker's room will do. */
+static mha_row_statistics *statistics_of(const mha_inspect *job, int64_t task, int worker) {
+    const mha_problem *p = job->pass->problem;
+    const int64_t place = job->parts == 1 ? worker : task / job->parts;
+    return job->statistics ? job->statistics + place * p->group * p->queries : NULL;
+}
+
 static void inspect_rows(void *argument, int64_t task, int worker) {
     const mha_inspect *job = argument;
     const mha_inspection *r = &job->request;
@@ -200,12 +208,14 @@ static void inspect_rows(void *argument, int64_t task, int worker) {
             hide_all(&sweep, index);
     mha_sweep_run(&sweep, finish_outputs, argument);
 
+    mha_row_statistics *statistics = statistics_of(job, task, worker);
     for (int64_t index = 0; index < sweep.panel_count; index++) {
         const finished f = {job,
                             &sweep.head,
                             mha_sweep_panel(&sweep, index),
                             memory,
                             sweep.kept + index * job->kept_bytes,
+                            statistics,
                             unit,
                             first + index * job->pass->panel_rows};
         normalize(&f, &sweep, index);
@@ -216,6 +226,8 @@ static void inspect_rows(void *argument, int64_t task, int worker) {
         if (r->weights.given)
             write_weights(&f);
     }
+    for (int64_t member = 0; statistics && job->parts == 1 && member < p->group; member++)
+        mha_average_statistics(r, p, statistics + member * p->queries, task * p->group + member);
 }
 
 mha_status mha_inspect_prepare(mha_inspect *job, const mha_pass *pass) {
@@ -258,8 +270,9 @@ mha_status mha_inspect_prepare(mha_inspect *job, const mha_pass *pass) {
     const bool measures = r->means.given || r->counts.given;
     int64_t bytes = 0;
     mha_reserve_workers(&bytes, job->team.workers, &job->worker_bytes);
-    const int64_t statistics = mha_reserve(
-        &bytes, measures ? p->batch.count * p->heads * p->queries : 0, sizeof *job->statistics);
+    const int64_t places = job->parts == 1 ? job->team.workers : units;
+    const int64_t statistics =
+        mha_reserve(&bytes, measures ? places * p->group * p->queries : 0, sizeof *job->statistics);
     MHA_TRY(mha_scratch(MHA_SCRATCH_INSPECT, bytes, &job->workers));
     job->statistics = measures ? (mha_row_statistics *)(job->workers + statistics) : NULL;
     return MHA_OK;
@@ -267,13 +280,14 @@ mha_status mha_inspect_prepare(mha_inspect *job, const mha_pass *pass) {
 
 static void average_head(void *argument, int64_t unit, int worker) {
     const mha_inspect *job = argument;
+    const mha_problem *p = job->pass->problem;
     (void)worker;
-    mha_average_statistics(&job->request, job->pass->problem, job->statistics, unit);
+    mha_average_statistics(&job->request, p, job->statistics + unit * p->queries, unit);
 }
 
 void mha_inspect_run(mha_inspect *job) {
     const mha_problem *p = job->pass->problem;
     mha_parallel(job->team, p->batch.count * job->units * job->parts, inspect_rows, job);
-    if (job->statistics)
+    if (job->statistics && job->parts != 1)
         mha_parallel(job->team, p->batch.count * p->heads, average_head, job);
 }

@@ -62,20 +62,23 @@ static void record_weight(mha_row_statistics *row, mha_statistic which, double w
     record(row, which, weight != 0 || !signbit(weight), weight);
 }
 
-void mha_measures_finish(mha_row_statistics *all, const mha_measures *measures,
+void mha_measures_finish(mha_row_statistics *rows, const mha_measures *measures,
                          const mha_head *head, const mha_panel *panel, const void *weights,
                          const void *inverse) {
     const mha_problem *p = head->pass->problem;
+    double visible = 1, most_entropy = 0;
     for (int64_t row = 0; row < panel->rows; row++) {
-        mha_row_statistics *r = all +
-                                (head->sequence.index * p->heads + panel->head[row]) * p->queries +
-                                panel->query[row];
+        mha_row_statistics *r =
+            rows + (panel->head[row] - head->kv_head * p->group) * p->queries + panel->query[row];
         double sum[MHA_SUMS];
         for (int which = 0; which < MHA_SUMS; which++)
             sum[which] = measures->sums[which][row];
         const int64_t position = panel->position[row];
         const bool has_token = is_key(head, position);
-        const double visible = sum[MHA_SUM_VISIBLE];
+        if (sum[MHA_SUM_VISIBLE] != visible) {
+            visible = sum[MHA_SUM_VISIBLE];
+            most_entropy = real_log(head, visible);
+        }
         const double sinks = sum[MHA_SUM_SINK_KEYS];
         /* log A = (score - top) + log(inverse) */
         const double entropy =
@@ -89,7 +92,7 @@ void mha_measures_finish(mha_row_statistics *all, const mha_measures *measures,
                sum[MHA_SUM_DUPLICATE]);
         record(r, MHA_STAT_INDUCTION, has_token && sum[MHA_SUM_INDUCTION_KEYS] > 0,
                sum[MHA_SUM_INDUCTION]);
-        record(r, MHA_STAT_UNIFORMITY, visible > 1, entropy / real_log(head, visible));
+        record(r, MHA_STAT_UNIFORMITY, visible > 1, entropy / most_entropy);
         record(r, MHA_STAT_SINK, sinks > 0 && visible > sinks, sum[MHA_SUM_SINK]);
         record(r, MHA_STAT_SINK_CHANCE, sinks > 0 && visible > sinks, sinks / visible);
         record(r, MHA_STAT_DISTANCE, visible > 0, sum[MHA_SUM_DISTANCE]);
@@ -105,14 +108,14 @@ static void store_per_head(const mha_view *view, const mha_problem *p, int64_t s
 }
 
 void mha_average_statistics(const mha_inspection *request, const mha_problem *p,
-                            const mha_row_statistics *all, int64_t unit) {
+                            const mha_row_statistics *rows, int64_t unit) {
     const mha_view *counted = &request->counted;
     const int64_t sequence = unit / p->heads;
     const char *flags = counted->given ? mha_view_entry(counted, &p->batch, sequence) : NULL;
     double totals[MHA_STAT_COUNT] = {0};
     int32_t counts[MHA_STAT_COUNT] = {0};
     for (int64_t query = 0; query < p->queries; query++) {
-        const mha_row_statistics *row = all + unit * p->queries + query;
+        const mha_row_statistics *row = rows + query;
         if (flags && !flags[query * counted->row])
             continue;
         for (int which = 0; which < MHA_STAT_COUNT; which++) {

@@ -24,13 +24,14 @@ void mha_measures_start(mha_measures *measures, const mha_inspection *request, c
 void mha_measures_next_tile(mha_measures *measures, const mha_inspection *request,
                             const mha_head *head, mha_range keys);
 
-/* Fills the panel's entries in `all`. `inverse` holds the reals 1 / sum of its softmaxes. */
-void mha_measures_finish(mha_row_statistics *all, const mha_measures *measures,
+/* Fills the panel's entries in its KV head's `rows`, which lie as [head][query]. `inverse` holds
+ * the reals 1 / sum of its softmaxes. */
+void mha_measures_finish(mha_row_statistics *rows, const mha_measures *measures,
                          const mha_head *head, const mha_panel *panel, const void *weights,
                          const void *inverse);
 
-/* Writes the means and the counts of one head: `unit` is sequence * heads + head. */
+/* Writes the means and the counts of one head's `rows`: `unit` is sequence * heads + head. */
 void mha_average_statistics(const mha_inspection *request, const mha_problem *p,
-                            const mha_row_statistics *all, int64_t unit);
+                            const mha_row_statistics *rows, int64_t unit);
 
 #endif

@@ -333,14 +333,6 @@ bool mha_sweep_store(const mha_sweep *sweep, int64_t index, const mha_rows *rows
     return kernels->store_panel(rows, outputs, mha_sweep_panel(sweep, index)->lanes, NULL);
 }
 
-mha_softmax mha_with_sink(const mha_head *head, int64_t query_head, mha_softmax softmax) {
-    const mha_problem *p = head->pass->problem;
-    if (!p->sinks.given)
-        return softmax;
-    const char *logit = mha_query_row(p, &p->sinks, &head->sequence, query_head, 0);
-    return mha_softmax_merge(softmax, (mha_softmax){mha_load_number(logit, p->sinks.dtype), 1});
-}
-
 void mha_finish_rows(double *factors, const mha_panel *panel, const mha_head *head,
                      const mha_softmax *softmaxes) {
     const mha_problem *p = head->pass->problem;

@@ -67,7 +67,14 @@ bool mha_sweep_store(const mha_sweep *sweep, int64_t index, const mha_rows *rows
 bool mha_sweep_finish(const mha_sweep *sweep, int64_t index, void *context);
 
 /* A row's softmax with its sink, if there is one. */
-mha_softmax mha_with_sink(const mha_head *head, int64_t query_head, mha_softmax softmax);
+MHA_INLINE mha_softmax mha_with_sink(const mha_head *head, int64_t query_head,
+                                     mha_softmax softmax) {
+    const mha_problem *p = head->pass->problem;
+    if (!p->sinks.given)
+        return softmax;
+    const char *logit = mha_query_row(p, &p->sinks, &head->sequence, query_head, 0);
+    return mha_softmax_merge(softmax, (mha_softmax){mha_load_number(logit, p->sinks.dtype), 1});
+}
 
 /* Takes the softmaxes of a panel's rows over all their keys, writes their `lse` and `normalizer`,
  * and gives the factors that complete their outputs. */
