@@ -44,9 +44,15 @@ static void scan_rows(void *argument, int64_t task, int worker) {
     scan *job = argument;
     const mha_problem *p = job->problem;
     const int64_t first = task * job->rows_a_task;
+    const char *matrix = matrix_at(job, first / job->queries);
+    int64_t query = first % job->queries;
     (void)worker;
-    for (int64_t i = first; i < mha_min(first + job->rows_a_task, job->count); i++) {
-        const char *row = matrix_at(job, i / job->queries) + i % job->queries * p->mask.row;
+    for (int64_t i = first; i < mha_min(first + job->rows_a_task, job->count); i++, query++) {
+        if (query == job->queries) {
+            matrix = matrix_at(job, i / job->queries);
+            query = 0;
+        }
+        const char *row = matrix + query * p->mask.row;
         mha_mask_row summary = {0};
         const double depth =
             job->skips_faint ? mha_faint_range(&summary, &p->mask, job->kernels, row, p->keys) : 0;

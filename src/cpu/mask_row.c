@@ -99,8 +99,16 @@ static mha_mask_row as_range(const mha_view *mask, const mha_kernels *kernels, c
     return (mha_mask_row){(int32_t)begin, (int32_t)end, is_range, false};
 }
 
+MHA_INLINE bool is_bias(const mha_view *mask, const char *row, int64_t key) {
+    const double value = mha_load_number(row + key * mask->column, mask->dtype);
+    return value != 0 && value != -INFINITY;
+}
+
 mha_mask_row mha_summarize_row(const mha_view *mask, const mha_kernels *kernels, const char *row,
                                int64_t keys, int64_t number) {
+    if (keys > 0 && is_bias(mask, row, 0) && is_bias(mask, row, keys - 1))
+        return (mha_mask_row){0, (int32_t)keys, false,
+                              finds_hidden(mask, row, (mha_range){0, keys}, number)};
     const uint64_t hidden = hidden_pattern(mask->dtype);
     const mha_mask_row start = as_range(mask, kernels, row, keys, hidden);
     if (start.is_range)
