@@ -40,7 +40,7 @@ mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem, bool inspec
         (double)(problem->heads * problem->queries + problem->kv_heads * problem->keys);
     const bool small_heads = mha_max(problem->queries * problem->group, problem->keys) <= 64;
     pass->prefetches =
-        elements * (double)mha_element_size(problem->dtype) > (small_heads ? 16e6 : 256e3);
+        elements * (double)mha_element_size(problem->dtype) > (small_heads ? 8e6 : 256e3);
     return MHA_OK;
 }
 
