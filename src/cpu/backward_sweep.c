@@ -176,8 +176,11 @@ static void score_again(sweep *s, int64_t index, mha_tile *tile) {
     char *spare = shared_part(s, s->at->spare);
     if (has_few_rows(s)) {
         mha_key_addresses room;
-        const mha_tile by_row = {tile->panel, spare, s->pass->tile_keys, tile->keys, true,
-                                 false,       {0, 0}};
+        const mha_tile by_row = {.panel = tile->panel,
+                                 .scores = spare,
+                                 .stride = s->pass->tile_keys,
+                                 .keys = tile->keys,
+                                 .by_row = true};
         mha_rows rows = mha_key_rows(&room, s->head, &p->k, p->dim, tile->keys);
         mha_score_few(&by_row, s->head, &rows, shared_part(s, s->at->few_queries));
         rows =
@@ -281,8 +284,11 @@ static void add_to_keys(const sweep *s, const mha_tile *tile, key_sums sums, con
 static void differentiate_tile(sweep *s, int64_t index, mha_range keys) {
     const mha_pass *pass = s->pass;
     const mha_panel *panel = panel_at(s, index);
-    mha_tile tile = {
-        panel, shared_part(s, s->at->scores), panel->lanes, keys, false, s->at->careful, {0, 0}};
+    mha_tile tile = {.panel = panel,
+                     .scores = shared_part(s, s->at->scores),
+                     .stride = panel->lanes,
+                     .keys = keys,
+                     .careful = s->at->careful};
     char *d_scores = shared_part(s, s->at->d_scores);
     char *spare = shared_part(s, s->at->spare);
     int32_t first_row[MHA_MAX_TILE_KEYS], end_row[MHA_MAX_TILE_KEYS];

@@ -21,11 +21,11 @@ typedef struct finished {
 
 static mha_tile tile_from(const finished *f, int64_t key) {
     const mha_range keys = {key, mha_min(key + f->head->pass->tile_keys, f->panel->seen.end)};
-    return (mha_tile){
-        f->panel,        mha_reals_at(f->head->pass->kernels, f->weights, key * f->panel->lanes),
-        f->panel->lanes, keys,
-        false,           false,
-        {0, 0}};
+    return (mha_tile){.panel = f->panel,
+                      .scores =
+                          mha_reals_at(f->head->pass->kernels, f->weights, key * f->panel->lanes),
+                      .stride = f->panel->lanes,
+                      .keys = keys};
 }
 
 static char *row_of(const finished *f, const mha_view *view, int64_t row) {

@@ -95,6 +95,8 @@ typedef struct mha_product {
     mha_update update;
     mha_guard guard;
     const double *scale; /* of a b, or NULL */
+    const void *bias; /* NULL, or a mask's reals to add next, as [row][lane]. Needs a single run */
+    int64_t bias_stride;
     const void *rescale;
     void *tops;       /* NULL, or for each lane a real to raise to the largest c of some rows: */
     mha_range topped; /* these. Needs MHA_SET and a single run */
@@ -129,6 +131,7 @@ typedef struct mha_tile {
     bool by_row;
     bool careful;     /* mark hidden pairs for a guarded product */
     mha_range topped; /* the keys, counted from its first, that `next_top` has met already */
+    bool has_bias;    /* the product has added the mask */
 } mha_tile;
 
 /* Reals: one for each lane of a panel, or each row of a by_row tile. */

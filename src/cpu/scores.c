@@ -19,9 +19,14 @@ void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head)
         head->pass->products->pack_panel(cells, panel->lanes, &rows);
 }
 
-/* Whether a rule does more to the panel's dot products than hide those outside its ranges. */
-MHA_INLINE bool changes_scores(const mha_panel *panel, const mha_problem *p) {
-    return panel->reads_mask || p->softcap > 0 || p->alibi.given;
+/* The tile's part of the mask as [key][lane], if that lies ready. */
+MHA_INLINE const char *ready_bias(const mha_tile *tile, const mha_head *head) {
+    const mha_panel *panel = tile->panel;
+    const mha_mask_index *index = &head->pass->mask;
+    if (!panel->reads_mask || !index->transposed || !panel->consecutive || tile->by_row)
+        return NULL;
+    return mha_transposed_mask_at(index, head->pass->kernels, &head->sequence, panel->head[0],
+                                  panel->query[0], tile->keys.begin);
 }
 
 void mha_score_panel(mha_tile *tile, const mha_head *head, const mha_operand *keys, int64_t skipped,
@@ -34,9 +39,13 @@ void mha_score_panel(mha_tile *tile, const mha_head *head, const mha_operand *ke
         prefetch[1] = mha_panel_key_columns(start, tile->panel, head, &p->mask, tile->keys);
     }
     const mha_range clear = mha_range_overlap(tile->panel->clear, tile->keys);
-    const bool finds_tops = next_top && !changes_scores(tile->panel, p) &&
-                            mha_cells(products, p->dim) <= MHA_RUN_CELLS &&
-                            !mha_range_is_empty(clear);
+    /* The product can finish the scores unless another rule comes first. */
+    const bool finishes =
+        !(p->softcap > 0) && !p->alibi.given && mha_cells(products, p->dim) <= MHA_RUN_CELLS;
+    const char *bias = finishes ? ready_bias(tile, head) : NULL;
+    const bool finds_tops =
+        next_top && finishes && (bias || !tile->panel->reads_mask) && !mha_range_is_empty(clear);
+    tile->has_bias = bias != NULL;
     if (finds_tops)
         tile->topped = (mha_range){clear.begin - tile->keys.begin, clear.end - tile->keys.begin};
     products->multiply(
@@ -52,6 +61,8 @@ void mha_score_panel(mha_tile *tile, const mha_head *head, const mha_operand *ke
                        .depth = mha_cells(products, p->dim),
                        .quad_lanes = uses_quads(tile->panel, head) ? tile->panel->rows : 0,
                        .scale = &p->scale,
+                       .bias = bias,
+                       .bias_stride = head->pass->mask.key_stride,
                        .prefetch = prefetch});
 }
 
@@ -74,17 +85,14 @@ void mha_score_few(const mha_tile *tile, const mha_head *head, const mha_rows *k
 void mha_apply_rules(const mha_tile *tile, const mha_head *head, void *room, void *slopes) {
     const mha_problem *p = head->pass->problem;
     const mha_kernels *kernels = head->pass->kernels;
-    const mha_mask_index *index = &head->pass->mask;
     if (mha_range_length(tile->topped) == mha_range_length(tile->keys))
         return;
     const mha_panel *panel = tile->panel;
-    const char *bias = panel->reads_mask ? room : NULL;
-    int64_t stride = tile->stride;
-    if (bias && !tile->by_row && panel->consecutive && index->transposed) {
-        bias = mha_transposed_mask_at(index, kernels, &head->sequence, panel->head[0],
-                                      panel->query[0], tile->keys.begin);
-        stride = index->key_stride;
-    } else if (bias) {
+    const char *bias = tile->has_bias ? NULL : ready_bias(tile, head);
+    int64_t stride = head->pass->mask.key_stride;
+    if (panel->reads_mask && !tile->has_bias && !bias) {
+        bias = room;
+        stride = tile->stride;
         char *start[MHA_MAX_LANES];
         const mha_rows mask = mha_panel_key_columns(start, panel, head, &p->mask, tile->keys);
         (tile->by_row ? kernels->pack_rows : kernels->pack_panel)(room, stride, &mask);

@@ -113,13 +113,12 @@ static void sweep_few_rows(const mha_sweep *sweep) {
     for (int64_t key = seen.begin; key < seen.end;) {
         const mha_range span = mha_tile_around(key, sweep->keys.begin, MHA_MAX_TILE_KEYS, seen);
         key = span.end;
-        const mha_tile tile = {panel,
-                               sweep->memory + sweep->layout->scores,
-                               MHA_MAX_TILE_KEYS,
-                               mha_panel_keys(panel, head, span),
-                               true,
-                               sweep->careful,
-                               {0, 0}};
+        const mha_tile tile = {.panel = panel,
+                               .scores = sweep->memory + sweep->layout->scores,
+                               .stride = MHA_MAX_TILE_KEYS,
+                               .keys = mha_panel_keys(panel, head, span),
+                               .by_row = true,
+                               .careful = sweep->careful};
         if (mha_range_is_empty(tile.keys))
             continue;
         mha_key_addresses room;
@@ -216,8 +215,11 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
     const mha_problem *p = pass->problem;
     const mha_sweep_layout *at = sweep->layout;
     const mha_panel *panel = mha_sweep_panel(sweep, index);
-    mha_tile tile = {panel, sweep->memory + at->scores, panel->lanes, keys, false, sweep->careful,
-                     {0, 0}};
+    mha_tile tile = {.panel = panel,
+                     .scores = sweep->memory + at->scores,
+                     .stride = panel->lanes,
+                     .keys = keys,
+                     .careful = sweep->careful};
     const int64_t skipped = keys.begin - shared->span.begin;
     const bool reused = sweep->panel_count >= 4;
     const bool loads = !shared->ready;

@@ -5,6 +5,7 @@
 #define MHA_KERNELS_BLOCK_H
 
 #include "cpu/kernels/convert.h"
+#include "cpu/kernels/elementary.h"
 #include "cpu/kernels/fetch.h"
 
 #if PAIRED
@@ -153,6 +154,15 @@ MHA_INLINE void finish_run(const mha_product *p, vec sums[][PANEL_VECTORS], int6
             UNROLLED
             for (int j = 0; j < vectors; j++)
                 sums[i][j] *= scale;
+        }
+    }
+    if (p->bias) {
+        const real *bias = (const real *)p->bias + row * p->bias_stride + lane;
+        UNROLLED
+        for (int i = 0; i < rows; i++, bias += p->bias_stride) {
+            UNROLLED
+            for (int64_t j = 0; j < vectors; j++)
+                sums[i][j] = mha_add_bias(sums[i][j], vec_load(bias + j * LANES));
         }
     }
     if (p->tops)
