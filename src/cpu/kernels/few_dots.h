@@ -191,7 +191,7 @@ static void few_dots(void *c, int64_t c_stride, const void *a, int64_t a_stride,
     d.format = format_of(rows);
     d.in_streams = rows->count > FEW_TO_STREAM;
     d.turns = GROUP_ROWS;
-    const int64_t ahead = fetching_helps(rows, a_rows) ? fetch_distance(rows) : 0;
+    const int64_t ahead = fetching_helps(rows, a_rows) ? fetch_distance(rows, a_rows) : 0;
     const int64_t length = stream_length(rows->count);
     for (int64_t position = 0; position < length; position += STREAM_ROWS) {
         if (d.in_streams)

@@ -28,11 +28,12 @@ MHA_INLINE int64_t stream_length(int64_t count) {
     return (steps < 16 ? steps : steps | 1) * STREAM_ROWS;
 }
 
-/* How far ahead in its stream to fetch each row: a kilobyte or so. */
-MHA_INLINE int64_t fetch_distance(const mha_rows *rows) {
+/* How far ahead in its stream to fetch each row: a kilobyte or so, or two for several rows of bf16.
+ */
+MHA_INLINE int64_t fetch_distance(const mha_rows *rows, int64_t a_rows) {
     const int64_t bytes = rows->columns * rows->step;
-    const int64_t count = mha_round_up(mha_ceil_div(1024, mha_max(bytes, 64)), STREAM_ROWS);
-    return bytes <= 1024 ? count * rows->stride : 1024;
+    const int64_t count = mha_ceil_div(PAIRED && a_rows > 2 ? 2048 : 1024, mha_max(bytes, 64));
+    return bytes <= 1024 ? mha_round_up(count, STREAM_ROWS) * rows->stride : 1024;
 }
 
 /* How many of the `left` rows of a to take next. The last two passes share them evenly. */

@@ -186,7 +186,7 @@ static void few_sums(void *c, int64_t c_stride, const void *a, int64_t a_stride,
     s.rows = rows;
     s.format = format_of(rows);
     s.guarded = guarded;
-    s.ahead = fetch_distance(rows);
+    s.ahead = fetch_distance(rows, a_rows);
     const int64_t length = stream_length(rows->count);
     const int64_t steps = group_steps(a_rows, width, rows->dtype);
     for (int64_t position = 0; position < length; position += steps) {
