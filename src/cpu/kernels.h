@@ -38,6 +38,12 @@ MHA_INLINE mha_rows mha_view_rows(const mha_view *view, char *first, int64_t cou
     return (mha_rows){first, count, columns, view->row, view->column, view->dtype, NULL, NULL};
 }
 
+/* Whether it is the columns that lie dense, as in a transposed view. */
+MHA_INLINE bool mha_lie_transposed(const mha_rows *rows) {
+    return rows->step != rows->stride && rows->stride == mha_element_size(rows->dtype) &&
+           !rows->list && rows->count >= 4 && rows->columns > 1 && rows->dtype != MHA_I8;
+}
+
 MHA_INLINE mha_rows mha_some_rows(mha_rows rows, int64_t first, int64_t count) {
     if (rows.list)
         rows.list += first;
@@ -46,6 +52,12 @@ MHA_INLINE mha_rows mha_some_rows(mha_rows rows, int64_t first, int64_t count) {
     rows.count = count;
     return rows;
 }
+
+/* What rows were before they were cut into tasks or copied. */
+typedef struct mha_origin {
+    int64_t columns;
+    mha_dtype dtype;
+} mha_origin;
 
 typedef enum mha_update {
     MHA_SET,           /* c = a b */
@@ -179,7 +191,8 @@ typedef struct mha_kernels {
     int64_t panel;                      /* lanes that the micro-kernel covers */
     const struct mha_kernels *unpaired; /* this ISA's kernels whose cells are reals */
 
-    /* pack.h. Each pads with zeros to whole vectors and cells. */
+    /* pack.h. Each fills whole cells with zeros, and whole vectors: the first with zeros, the last
+     * by repeating its last row, and the other either way. */
     void (*pack_rows)(void *cells, int64_t stride, const mha_rows *rows);    /* [row][column] */
     void (*pack_stacked)(void *cells, int64_t stride, const mha_rows *rows); /* pairs rows */
     void (*pack_panel)(void *cells, int64_t stride, const mha_rows *rows);   /* [column][row] */
@@ -200,12 +213,11 @@ typedef struct mha_kernels {
     double (*peak_loop)(int64_t rounds); /* returns the FLOPs done */
 
     /* few_dots.h and few_sums.h: c[i][j] = scale a[i] . rows[j], and c[i][:] += sum of a[i][j]
-     * rows[j], with a in cells. The order of that sum depends on `width`, the rows' columns before
-     * they were cut into tasks. */
+     * rows[j], with a in cells. The order of that sum depends on the rows' `origin`. */
     void (*few_dots)(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
                      double scale, const mha_rows *rows);
     void (*few_sums)(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
-                     const mha_rows *rows, int64_t width, bool guarded);
+                     const mha_rows *rows, mha_origin origin, bool guarded);
 
     /* rules.h. `bias` and `slopes` may be NULL. They lie as the tile does, but for a stride. */
     void (*apply_rules)(const mha_tile *tile, const mha_problem *problem, const void *bias,

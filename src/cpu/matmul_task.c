@@ -166,7 +166,7 @@ static void multiply_few(const task *t, mha_range step) {
                                      mha_cells(at->few_products, depth.begin - t->packed.begin));
         if (t->w->transposed) {
             at->few_products->few_sums(sums, stride, x, at->few_x_stride, tokens, &weights,
-                                       mha_height(t->w), false);
+                                       (mha_origin){mha_height(t->w), weights.dtype}, false);
         } else {
             at->few_products->few_dots(dots, stride, x, at->few_x_stride, tokens, 1, &weights);
             kernels->add_rows(&totals, dots, stride);

@@ -18,7 +18,8 @@ MHA_INLINE mha_softmax mha_load_softmax(const char *row, int64_t step, mha_dtype
 }
 
 MHA_INLINE void mha_store_softmax(char *row, int64_t step, mha_dtype dtype, mha_softmax softmax) {
-    mha_store_number(row, dtype, softmax.top);
+    /* Among zeros of both signs, which one comes out on top depends on the path. */
+    mha_store_number(row, dtype, softmax.top + 0);
     mha_store_number(row + step, dtype, softmax.sum);
 }
 

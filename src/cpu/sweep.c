@@ -23,7 +23,8 @@ mha_sweep_layout mha_sweep_layout_for(const mha_pass *pass, int64_t panels) {
     at.per_panel = mha_reserve(&at.bytes, panels, at.panel_bytes);
     at.panels = mha_reserve(&at.bytes, panels, sizeof(mha_panel));
     at.spare = mha_reserve(&at.bytes, 1, tile_bytes);
-    at.keys = mha_reserve(&at.bytes, 1, mha_key_buffer_bytes(pass, p->dim));
+    at.keys = mha_reserve(
+        &at.bytes, 1, mha_max(mha_key_buffer_bytes(pass, p->dim), mha_stream_buffer_bytes(pass)));
     at.values = mha_reserve(&at.bytes, 1, mha_key_buffer_bytes(pass, p->value_dim));
     return at;
 }
@@ -122,7 +123,9 @@ static void sweep_few_rows(const mha_sweep *sweep) {
         if (mha_range_is_empty(tile.keys))
             continue;
         mha_key_addresses room;
-        const mha_rows keys = mha_key_rows(&room, head, &p->k, p->dim, tile.keys);
+        const mha_rows keys =
+            mha_key_streams(head->pass, mha_key_rows(&room, head, &p->k, p->dim, tile.keys),
+                            sweep->memory + sweep->layout->keys);
         mha_score_few(&tile, head, &keys, queries);
         const void *weights = weigh_tile(sweep, 0, &tile);
         if (!sweep->with_values)
@@ -131,9 +134,11 @@ static void sweep_few_rows(const mha_sweep *sweep) {
         if (has_outputs)
             rescale_few_outputs(sweep, outputs, stride);
         has_outputs = true;
-        const mha_rows values = mha_key_rows(&room, head, &p->v, p->value_dim, tile.keys);
+        const mha_rows values =
+            mha_key_streams(head->pass, mha_key_rows(&room, head, &p->v, p->value_dim, tile.keys),
+                            sweep->memory + sweep->layout->keys);
         head->pass->products->few_sums(outputs, stride, weights, tile.stride, panel->rows, &values,
-                                       p->value_dim, sweep->careful);
+                                       (mha_origin){p->value_dim, p->v.dtype}, sweep->careful);
     }
 }
 

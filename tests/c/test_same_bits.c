@@ -1,4 +1,4 @@
-/* Results depend neither on the threads nor on the rest of the batch. */
+/* Results depend on neither the threads, the strides nor the rest of the batch. */
 #include "support/support.h"
 
 #include <head.h>
@@ -35,6 +35,35 @@ RANDOM_TEST(backward_on_any_threads, 50) {
     f.options.threads = other_threads();
     run_backward(&p, &f, &shared);
     check_same_gradients(&shared, &alone);
+}
+
+/* A copy whose last two axes have changed places in memory. */
+static mha_tensor *transposed_copy(const mha_tensor *tensor) {
+    if (!tensor || tensor->rank < 2)
+        return tensor ? view(tensor) : NULL;
+    mha_tensor *copy = dense(tensor->dtype, ref_shape(tensor, 0));
+    copy->strides[copy->rank - 1] = ref_extent(copy, -2);
+    copy->strides[copy->rank - 2] = 1;
+    return copied(copy, tensor);
+}
+
+RANDOM_TEST(transposed_inputs, 80) {
+    const problem p = random_problem(MAY_PACK | MAY_DROP | (one_in(4) ? MAY_BE_LARGE : 0));
+    problem turned = p;
+    turned.q = transposed_copy(p.q);
+    turned.k = transposed_copy(p.k);
+    turned.v = transposed_copy(p.v);
+    turned.options.mask = transposed_copy(p.options.mask);
+    const forward f = run_forward(&p, WITH_NORMALIZER),
+                  same = run_forward(&turned, WITH_NORMALIZER);
+    check_same_forward(&same, &f);
+
+    const mha_gradients g = blank_gradients(&p, &f);
+    mha_gradients again = gradients_like(g, blank_like);
+    again.out = transposed_copy(g.out);
+    run_backward(&p, &f, &g);
+    run_backward(&turned, &same, &again);
+    check_same_gradients(&again, &g);
 }
 
 RANDOM_TEST(layer_on_any_threads, 20) {

@@ -179,7 +179,7 @@ MHA_INLINE int64_t group_steps(int64_t a_rows, int64_t width, mha_dtype dtype) {
 }
 
 static void few_sums(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
-                     const mha_rows *rows, int64_t width, bool guarded) {
+                     const mha_rows *rows, mha_origin origin, bool guarded) {
     summing s;
     s.c_stride = c_stride;
     s.a_stride = a_stride;
@@ -188,7 +188,7 @@ static void few_sums(void *c, int64_t c_stride, const void *a, int64_t a_stride,
     s.guarded = guarded;
     s.ahead = fetch_distance(rows, a_rows);
     const int64_t length = stream_length(rows->count);
-    const int64_t steps = group_steps(a_rows, width, rows->dtype);
+    const int64_t steps = group_steps(a_rows, origin.columns, origin.dtype);
     for (int64_t position = 0; position < length; position += steps) {
         list_group(&s, mha_range_from(position, steps, length), length);
         for (int64_t row = 0, count = 0; row < a_rows; row += count) {

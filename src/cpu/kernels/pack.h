@@ -1,140 +1,88 @@
-/* From the caller's rows to the kernels' buffers. Each loop copies its mha_rows, so that the
- * compiler knows that stores leave it alone. */
+/* The three ways to pack rows. Those that lie transposed are read as their transpose, which is
+ * dense. */
 #ifndef MHA_KERNELS_PACK_H
 #define MHA_KERNELS_PACK_H
 
-#include "cpu/kernels/convert.h"
+#include "cpu/kernels/copy.h"
 
-MHA_INLINE void pack_rows_as(real *cells, int64_t stride, const mha_rows rows, int format) {
-    for (int64_t row = 0; row < rows.count; row++) {
-        const row_ref from = row_at(&rows, row, format);
-        real *to = cells + row * stride;
-        int64_t column = 0;
-        for (; column + VECTOR_ELEMENTS <= rows.columns; column += VECTOR_ELEMENTS, to += LANES)
-            vec_store(to, load_cells(&rows, from, column, true, format));
-        if (column < rows.columns)
-            vec_store(to, load_cells(&rows, from, column, false, format));
-    }
+MHA_INLINE mha_rows transpose_of(const mha_rows *rows) {
+    return (mha_rows){rows->first,  rows->columns, rows->count, rows->step,
+                      rows->stride, rows->dtype,   NULL,        NULL};
 }
 
-static void pack_rows(void *cells, int64_t stride, const mha_rows *rows) {
-    WITH_ANY_FORMAT(format_of(rows), pack_rows_as, cells, stride, *rows);
+/* The cells of one column, or of a pair, for the rows from `first` on. */
+MHA_INLINE vec load_down(const mha_rows *columns, int64_t column, int64_t first, bool whole,
+                         int format) {
+    if (!whole && column >= columns->count)
+        return vec_zero();
+    const bool has_second = PAIRED && (whole || column + 1 < columns->count);
+    const row_ref upper = {columns->first + column * columns->stride, 1};
+    const row_ref lower = {upper.start + (has_second ? columns->stride : 0), 1};
+    return load_stacked_cells(columns, upper, has_second ? &lower : NULL, first,
+                              whole || first + LANES <= columns->columns, format);
 }
 
-#if PAIRED
-MHA_INLINE void stack_rows(real *cells, const mha_rows *rows, row_ref upper, const row_ref *lower,
-                           int format) {
-    int64_t column = 0;
-    for (; lower && column + VECTOR_ELEMENTS <= rows->columns; column += VECTOR_ELEMENTS) {
-        vec both[2];
-        load_stacked_vectors(both, rows, upper, *lower, column, format);
-        vec_store(cells + column, both[0]);
-        vec_store(cells + column + LANES, both[1]);
-    }
-    for (; column + LANES <= rows->columns; column += LANES)
-        vec_store(cells + column, load_stacked_cells(rows, upper, lower, column, true, format));
-    if (column < rows->columns)
-        vec_store(cells + column, load_stacked_cells(rows, upper, lower, column, false, format));
-}
-
-MHA_INLINE void pack_stacked_as(real *cells, int64_t stride, const mha_rows rows, int format) {
-    int64_t row = 0;
-    for (; row + 2 <= rows.count; row += 2, cells += stride) {
-        const row_ref lower = row_at(&rows, row + 1, format);
-        stack_rows(cells, &rows, row_at(&rows, row, format), &lower, format);
-    }
-    if (row < rows.count)
-        stack_rows(cells, &rows, row_at(&rows, row, format), NULL, format);
-}
-
-static void pack_stacked(void *cells, int64_t stride, const mha_rows *rows) {
-    WITH_FLOAT_FORMAT(format_of(rows), pack_stacked_as, cells, stride, *rows);
-}
-#else
-static void pack_stacked(void *cells, int64_t stride, const mha_rows *rows) {
-    pack_rows(cells, stride, rows);
-}
-#endif
-
-/* Where whole blocks cover a row up to. If it can, the last one steps back over the one before,
- * which is quicker than cutting it short. */
-MHA_INLINE int64_t whole_blocks_end(int64_t columns) {
-    const bool steps_back = columns > VECTOR_ELEMENTS && columns % CELL_ELEMENTS == 0;
-    return steps_back ? mha_round_up(columns, VECTOR_ELEMENTS) : columns;
-}
-
-/* LANES rows that are transposed together. Those past the last one repeat it. */
-typedef struct lane_rows {
-    bool regular; /* they lie a stride apart, and only the first is listed */
-    int64_t count;
-    row_ref each[LANES];
-} lane_rows;
-
-MHA_INLINE bool are_regular(const mha_rows *rows, int64_t first, int format) {
-    return format != SCATTERED && format != MHA_I8 && !rows->list && first + LANES <= rows->count &&
-           rows->columns >= VECTOR_ELEMENTS;
-}
-
-MHA_INLINE void find_lanes(lane_rows *lanes, const mha_rows *rows, int64_t first, bool regular,
-                           int format) {
-    lanes->regular = regular;
-    lanes->count = rows->count - first;
-    const int listed = regular ? 1 : LANES;
-    UNROLLED
-    for (int i = 0; i < listed; i++)
-        lanes->each[i] = row_at(rows, mha_min(first + i, rows->count - 1), format);
-}
-
-/* The row of a lane, given that of the lane before. */
-MHA_INLINE row_ref next_lane(const lane_rows *lanes, const mha_rows *rows, int lane,
-                             row_ref before) {
-    if (!lanes->regular || lane == 0)
-        return lanes->each[lane];
-    before.start = opaque(before.start + rows->stride);
-    return before;
-}
-
-MHA_INLINE void pack_block(real *cells, int64_t stride, const mha_rows *rows,
-                           const lane_rows *lanes, int64_t column, bool whole, int format) {
+MHA_INLINE void turn_block(real *cells, int64_t stride, const mha_rows *columns, int64_t column,
+                           int64_t first, bool whole, int format) {
     vec block[LANES];
-    row_ref row = {0};
     UNROLLED
-    for (int i = 0; i < LANES; i++) {
-        row = next_lane(lanes, rows, i, row);
-        block[i] = load_cells(rows, row, column, whole, format);
-        /* The CPU finds no stream in a walk down columns. */
-        fetch_past(row.start, column, 16 * rows->stride, format);
-    }
+    for (int64_t i = 0; i < LANES; i++)
+        block[i] = load_down(columns, column + i * CELL_ELEMENTS, first, whole, format);
     vec_transpose(block);
     UNROLLED
     for (int64_t i = 0; i < LANES; i++)
-        if (whole || column + i * CELL_ELEMENTS < rows->columns)
-            vec_store(cells + (column / CELL_ELEMENTS + i) * stride, block[i]);
+        if (whole || first + i < columns->columns)
+            vec_store(cells + (first + i) * stride + column / CELL_ELEMENTS, block[i]);
 }
 
-MHA_INLINE void pack_lanes(real *cells, int64_t stride, const mha_rows *rows, int64_t first,
-                           bool regular, int format) {
-    const int64_t end = whole_blocks_end(rows->columns);
-    lane_rows lanes;
-    find_lanes(&lanes, rows, first, regular, format);
-    int64_t column = 0;
-    for (; column + VECTOR_ELEMENTS <= end; column += VECTOR_ELEMENTS)
-        pack_block(cells + first, stride, rows, &lanes,
-                   mha_min(column, rows->columns - VECTOR_ELEMENTS), true, format);
-    if (column < rows->columns)
-        pack_block(cells + first, stride, rows, &lanes, column, false, format);
+MHA_INLINE void pack_columns_as(real *cells, int64_t stride, const mha_rows columns, int format) {
+    for (int64_t column = 0; column < columns.count; column += VECTOR_ELEMENTS) {
+        int64_t first = 0;
+        for (; column + VECTOR_ELEMENTS <= columns.count && first + LANES <= columns.columns;
+             first += LANES)
+            turn_block(cells, stride, &columns, column, first, true, format);
+        for (; first < columns.columns; first += LANES)
+            turn_block(cells, stride, &columns, column, first, false, format);
+    }
 }
 
-MHA_INLINE void pack_panel_as(real *cells, int64_t stride, const mha_rows rows, int format) {
-    int64_t first = 0;
-    for (; are_regular(&rows, first, format); first += LANES)
-        pack_lanes(cells, stride, &rows, first, true, format);
-    for (; first < rows.count; first += LANES)
-        pack_lanes(cells, stride, &rows, first, false, format);
+static __attribute__((noinline)) void pack_columns(void *cells, int64_t stride,
+                                                   const mha_rows columns) {
+    WITH_FLOAT_FORMAT(format_of(&columns), pack_columns_as, cells, stride, columns);
+}
+
+static void pack_rows(void *cells, int64_t stride, const mha_rows *rows) {
+    if (mha_lie_transposed(rows))
+        pack_columns(cells, stride, transpose_of(rows));
+    else
+        copy_rows(cells, stride, rows);
+}
+
+static void pack_stacked(void *cells, int64_t stride, const mha_rows *rows) {
+    if (!mha_lie_transposed(rows)) {
+        copy_stacked(cells, stride, rows);
+        return;
+    }
+    const mha_rows columns = transpose_of(rows);
+    copy_panel(cells, stride, &columns);
+}
+
+static void repeat_last_lane(real *cells, int64_t stride, int64_t lines, int64_t lanes) {
+    const ivec present = as_mask(lane_numbers() < (int32_t)(lanes % LANES));
+    for (int64_t line = 0; lanes % LANES && line < lines; line++, cells += stride) {
+        real *last = cells + (lanes & -LANES);
+        vec_store(last, vec_select(present, vec_load(last), vec_broadcast(cells + lanes - 1)));
+    }
 }
 
 static void pack_panel(void *cells, int64_t stride, const mha_rows *rows) {
-    WITH_ANY_FORMAT(format_of(rows), pack_panel_as, cells, stride, *rows);
+    if (!mha_lie_transposed(rows)) {
+        copy_panel(cells, stride, rows);
+        return;
+    }
+    const mha_rows columns = transpose_of(rows);
+    copy_stacked(cells, stride, &columns);
+    repeat_last_lane(cells, stride, mha_ceil_div(rows->columns, CELL_ELEMENTS), rows->count);
 }
 
 #endif

@@ -2,7 +2,7 @@
 #ifndef MHA_KERNELS_STORE_H
 #define MHA_KERNELS_STORE_H
 
-#include "cpu/kernels/pack.h"
+#include "cpu/kernels/copy.h"
 
 /* One column of a panel, finished. Past the last column, it repeats that one. */
 MHA_INLINE vec finished_column(const mha_rows *rows, const real *reals, int64_t stride,
