@@ -19,14 +19,24 @@ static uint64_t hidden_pattern(mha_dtype dtype) {
     }
 }
 
-static uint64_t pattern_of(const char *element, mha_dtype dtype) {
-    const int64_t size = mha_element_size(dtype);
-    char bytes[8];
-    for (int64_t i = 0; i < 8; i++)
-        bytes[i] = element[i & (size - 1)];
-    uint64_t pattern;
-    memcpy(&pattern, bytes, sizeof pattern);
-    return pattern;
+/* An element, repeated to fill 8 bytes. */
+MHA_INLINE uint64_t pattern_of(const char *element, mha_dtype dtype) {
+    uint16_t half;
+    uint32_t single;
+    uint64_t wide;
+    switch (mha_element_size(dtype)) {
+    case 1:
+        return (uint8_t)*element * UINT64_C(0x0101010101010101);
+    case 2:
+        memcpy(&half, element, sizeof half);
+        return half * UINT64_C(0x0001000100010001);
+    case 4:
+        memcpy(&single, element, sizeof single);
+        return single * UINT64_C(0x0000000100000001);
+    default:
+        memcpy(&wide, element, sizeof wide);
+        return wide;
+    }
 }
 
 MHA_INLINE int64_t strided_run(const char *element, int64_t step, int64_t count, uint64_t pattern,
@@ -37,13 +47,10 @@ MHA_INLINE int64_t strided_run(const char *element, int64_t step, int64_t count,
     return run;
 }
 
-/* How many keys at the start of `keys`, or at their end, hold the pattern. */
-static int64_t run_length(const mha_view *mask, const mha_kernels *kernels, const char *row,
-                          mha_range keys, uint64_t pattern, bool from_end) {
+static int64_t long_run(const mha_view *mask, const mha_kernels *kernels, const char *row,
+                        mha_range keys, uint64_t pattern, bool from_end) {
     const int64_t size = mha_element_size(mask->dtype);
     const int64_t count = mha_range_length(keys);
-    if (count <= 0)
-        return 0;
     if (mask->column == size)
         return (from_end ? kernels->trailing_run : kernels->leading_run)(row + keys.begin * size,
                                                                          count * size, pattern) >>
@@ -56,6 +63,16 @@ static int64_t run_length(const mha_view *mask, const mha_kernels *kernels, cons
                         : size == 4 ? strided_run(first, step, distinct, pattern, 4)
                                     : strided_run(first, step, distinct, pattern, 8);
     return step ? run : run * count;
+}
+
+/* How many keys at the start of `keys`, or at their end, hold the pattern. Most often none do. */
+MHA_INLINE int64_t run_length(const mha_view *mask, const mha_kernels *kernels, const char *row,
+                              mha_range keys, uint64_t pattern, bool from_end) {
+    if (mha_range_is_empty(keys) ||
+        pattern_of(row + (from_end ? keys.end - 1 : keys.begin) * mask->column, mask->dtype) !=
+            pattern)
+        return 0;
+    return mha_range_length(keys) == 1 ? 1 : long_run(mask, kernels, row, keys, pattern, from_end);
 }
 
 mha_range mha_trim_hidden(const mha_view *mask, const mha_kernels *kernels, const char *row,
