@@ -31,12 +31,15 @@ mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem, bool inspec
     pass->panel_rows =
         has_short_slants(pass) ? mha_min(pass->kernels->panel, 32) : pass->kernels->panel;
     /* A tile's keys and values should be few enough to fetch ahead. */
-    const bool small_keys = pass->products->paired && problem->dim + problem->value_dim <= 128;
-    pass->tile_keys = small_keys ? 256 : 128;
+    const int64_t width = problem->dim + problem->value_dim;
+    if (pass->products->paired)
+        pass->tile_keys = width <= 128 ? 256 : 128;
+    else
+        pass->tile_keys = width <= 384 ? 128 : 64;
     /* Data that fits in L2 is likely there. For small heads, fetching costs so large a share that
      * it pays only beyond L3. */
     const double elements =
-        (double)problem->batch.count * (double)(problem->dim + problem->value_dim) *
+        (double)problem->batch.count * (double)width *
         (double)(problem->heads * problem->queries + problem->kv_heads * problem->keys);
     const bool small_heads = mha_max(problem->queries * problem->group, problem->keys) <= 64;
     pass->prefetches =
