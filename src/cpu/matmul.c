@@ -85,39 +85,43 @@ static bool weights_are_cells(const plan *at) {
 }
 
 static bool takes_quads(const plan *at) {
-    return at->products->pack_quads && weights_are_cells(at) && !at->job->x[0].transposed;
+    bool all = at->products->pack_quads && !at->job->x[0].transposed;
+    for (int i = 0; i < at->job->terms * at->job->outputs; i++)
+        all &= !at->w[i].transposed;
+    return all;
 }
 
 /* The last tokens, if they would leave most of a vector empty and that would matter. */
-static int64_t few_tokens(const plan *at, int64_t depth, double weight_bytes) {
+static int64_t few_tokens(const plan *at, double weight_bytes) {
     const int64_t vector = at->products->vector;
     const int64_t rest = at->tokens % vector;
-    if (takes_quads(at)) {
+    if (takes_quads(at) && weights_are_cells(at)) {
         /* Quads do more arithmetic for few tokens, but are better at waiting on memory. */
         const int64_t most = at->tokens > vector ? 4 : weight_bytes > FAR_BYTES ? 2 : 6;
         return rest <= most && at->tokens <= MHA_MOST_TOKENS ? rest : 0;
     }
     if (at->job->x[0].transposed || at->tokens > 6 * vector)
         return 0;
-    /* The few-row kernels convert weights for free, but read x again and again, from L1 at best. */
-    const bool near_l1 = mha_cells(at->few_products, depth) <= 1280;
-    const int64_t most = weights_are_cells(at) ? vector * 2 / 3 : vector * 3 / 2;
-    if (at->tokens <= MHA_FEW_ROWS || (near_l1 && at->tokens <= most))
+    /* The few-row kernels convert weights for free. */
+    if (at->tokens <= MHA_FEW_ROWS || (!weights_are_cells(at) && at->tokens <= vector * 3 / 2))
         return at->tokens;
     return rest <= vector / (at->few_products == at->products ? 2 : 4) ? rest : 0;
 }
 
-/* The last of the panels' tokens, if quads would waste fewer lanes or spare a single vector. */
-static int64_t quad_tokens(const plan *at) {
-    const int64_t vector = at->products->vector;
-    const int64_t rest = at->panel_tokens % vector <= vector - 4 ? at->panel_tokens % vector : 0;
+/* The last of the panels' tokens, if quads would waste fewer lanes. Or all, to spare a single
+ * vector of lanes, or because they wait less on far weights. */
+static int64_t quad_tokens(const plan *at, double weight_bytes) {
+    const int64_t tokens = at->panel_tokens, vector = at->products->vector;
+    const int64_t rest = tokens % vector <= vector - 4 ? tokens % vector : 0;
     if (!takes_quads(at))
         return 0;
-    return at->panel_tokens - rest <= vector ? at->panel_tokens : rest;
+    const bool waits = weight_bytes > FAR_BYTES && tokens <= 3 * vector && weights_are_cells(at);
+    return waits || tokens - rest <= vector ? tokens : rest;
 }
 
 static void choose_steps(plan *at, double weight_bytes) {
-    const int64_t most = weight_bytes > NEAR_BYTES ? STREAM_TOKENS / 2 - 1 : STREAM_TOKENS;
+    const int64_t most =
+        weight_bytes > NEAR_BYTES && at->first_quad ? STREAM_TOKENS / 2 - 1 : STREAM_TOKENS;
     at->streams = at->panel_tokens == 0 || (at->panel_tokens <= most && weights_are_cells(at));
     at->narrow =
         at->streams && at->panel_tokens <= at->products->panel && !at->job->ignores_unused_x;
@@ -170,8 +174,8 @@ static mha_status make_plan(plan *at, const mha_matmul *job) {
     at->few_products = all_bf16 ? at->products : at->kernels;
     const double weight_bytes =
         (double)features * (double)depth * (double)mha_element_size(at->w[0].view.dtype);
-    at->panel_tokens = at->tokens - few_tokens(at, depth, weight_bytes);
-    at->first_quad = at->panel_tokens - quad_tokens(at);
+    at->panel_tokens = at->tokens - few_tokens(at, weight_bytes);
+    at->first_quad = at->panel_tokens - quad_tokens(at, weight_bytes);
     at->panel_lanes = at->first_quad ? at->products->panel : at->products->vector;
     at->run = (at->products->paired ? 2 : 1) * MHA_RUN_CELLS;
     at->team = mha_team_for(job->threads, weights * (double)mha_max(at->tokens, 4));

@@ -172,6 +172,12 @@ DEFINE_DOTS(6)
 static void (*const dots_of[MOST_DOTTED_ROWS + 1])(const dotting *) = {
     NULL, dots_of_1, dots_of_2, dots_of_3, dots_of_4, dots_of_5, dots_of_6};
 
+/* How many of the `left` rows of a to take next. The last two passes share them evenly. */
+MHA_INLINE int64_t even_share(int64_t left) {
+    const int64_t most = MOST_DOTTED_ROWS;
+    return left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
+}
+
 /* The CPU does well by itself on long or dense rows that it reads with little arithmetic. */
 MHA_INLINE bool fetching_helps(const mha_rows *rows, int64_t a_rows) {
     const int64_t bytes = rows->columns * rows->step;
@@ -199,7 +205,7 @@ static void few_dots(void *c, int64_t c_stride, const void *a, int64_t a_stride,
         else
             gather_in_order(&d, position * STREAMS);
         for (int64_t row = 0, count = 0; row < a_rows; row += count) {
-            count = even_share(a_rows - row, MOST_DOTTED_ROWS);
+            count = even_share(a_rows - row);
             d.c = (real *)c + row * c_stride;
             d.a = (const real *)a + row * a_stride;
             d.ahead = row ? 0 : ahead;

@@ -36,11 +36,6 @@ MHA_INLINE int64_t fetch_distance(const mha_rows *rows, int64_t a_rows) {
     return bytes <= 1024 ? mha_round_up(count, STREAM_ROWS) * rows->stride : 1024;
 }
 
-/* How many of the `left` rows of a to take next. The last two passes share them evenly. */
-MHA_INLINE int64_t even_share(int64_t left, int64_t most) {
-    return left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
-}
-
 MHA_INLINE bool starts_line(int64_t column, int format) {
     if (format == SCATTERED)
         return false;

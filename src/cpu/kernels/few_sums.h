@@ -192,7 +192,7 @@ static void few_sums(void *c, int64_t c_stride, const void *a, int64_t a_stride,
     for (int64_t position = 0; position < length; position += steps) {
         list_group(&s, mha_range_from(position, steps, length), length);
         for (int64_t row = 0, count = 0; row < a_rows; row += count) {
-            count = even_share(a_rows - row, 4);
+            count = a_rows - row == 5 ? 3 : mha_min(a_rows - row, 4); /* one alone is slow */
             s.c = (real *)c + row * c_stride;
             s.a = (const real *)a + row * a_stride;
             sums_of[count](&s);
