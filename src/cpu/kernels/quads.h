@@ -67,10 +67,13 @@ MHA_INLINE void quad_run(const mha_product *p, int64_t row, int64_t done, int ro
                          line_queue *queue) {
     const int64_t cells = mha_min(p->depth - done, QUAD_RUN_CELLS);
     const int64_t b_stride = (int64_t)vectors * LANES;
-    /* Rows come slowly when read side by side, so the next block's are fetched as one stream. */
-    const int64_t next = row * p->a.row + mha_max(rows * p->a.row, 4096) + done * REAL_BYTES * rows;
-    const bool dense = p->a.row <= (p->depth + LANES) * REAL_BYTES;
-    const char *ahead = dense ? mha_guess(p->a.cells, next) : p->b;
+    /* Rows come slowly when read side by side, so the next block's are fetched as one stream. The
+     * CPU does better by itself on rows of 1 to 3 KB, whose matrices most often lie in L3. */
+    const int64_t bytes = p->a.row;
+    const bool fetches =
+        bytes <= (p->depth + LANES) * REAL_BYTES && (bytes <= 1024 || bytes > 3072);
+    const int64_t next = row * bytes + mha_max(rows * bytes, 4096) + done * REAL_BYTES * rows;
+    const char *ahead = fetches ? mha_guess(p->a.cells, next) : p->b;
     walk w = {p->a.cells + row * p->a.row + done * REAL_BYTES,
               (const real *)p->b + done / 4 * b_stride,
               p->a.row,
