@@ -55,32 +55,36 @@ MHA_INLINE void gather_streams(dotting *d, int64_t position, int64_t length) {
 }
 
 /* `a_rows` rows of a with `width` rows of the group. */
-typedef struct dots_block {
+typedef struct dots_shape {
     int a_rows, width;
+} dots_shape;
+
+typedef struct dots_block {
     row_ref each[STREAMS];
     vec sums[MOST_DOTTED_ROWS][STREAMS]; /* whose lanes still have to be added up */
 } dots_block;
 
-MHA_INLINE void fetch_block(const dots_block *b, int64_t column, int64_t ahead, int format) {
+MHA_INLINE void fetch_block(const dots_block *b, dots_shape shape, int64_t column, int64_t ahead,
+                            int format) {
     UNROLLED
-    for (int j = 0; j < b->width; j++)
+    for (int j = 0; j < shape.width; j++)
         fetch_past(opaque(b->each[j].start), column, ahead, format);
 }
 
-MHA_INLINE void dots_step(dots_block *b, const dotting *d, int64_t column, bool whole,
-                          bool is_first, int format) {
+MHA_INLINE void dots_step(dots_block *b, dots_shape shape, const dotting *d, int64_t column,
+                          bool whole, bool is_first, int format) {
     if (d->ahead && starts_line(column, format))
-        fetch_block(b, column, d->ahead, format);
+        fetch_block(b, shape, column, d->ahead, format);
     if (d->ahead && !whole) /* a row that is no whole lines may end in one more */
-        fetch_block(b, d->rows->columns - 1, d->ahead, format);
+        fetch_block(b, shape, d->rows->columns - 1, d->ahead, format);
     const real *a = d->a + (uint64_t)column / CELL_ELEMENTS;
     vec cells[MOST_DOTTED_ROWS], x[STREAMS];
     /* The shorter side of the block stays in registers while the longer one passes by. */
     UNROLLED
-    for (int n = 0; n < b->a_rows * b->width; n++) {
-        const bool holds_a = b->a_rows < b->width;
-        const int64_t i = holds_a ? n % b->a_rows : n / b->width;
-        const int64_t j = holds_a ? n / b->a_rows : n % b->width;
+    for (int n = 0; n < shape.a_rows * shape.width; n++) {
+        const bool holds_a = shape.a_rows < shape.width;
+        const int64_t i = holds_a ? n % shape.a_rows : n / shape.width;
+        const int64_t j = holds_a ? n / shape.a_rows : n % shape.width;
         if (j == 0)
             cells[i] = vec_load(a + i * d->a_stride);
         if (i == 0)
@@ -91,17 +95,18 @@ MHA_INLINE void dots_step(dots_block *b, const dotting *d, int64_t column, bool 
     }
 }
 
-MHA_INLINE void dot_block(dots_block *b, const dotting *d, int64_t turn, int format) {
+MHA_INLINE void dot_block(dots_block *b, dots_shape shape, const dotting *d, int64_t turn,
+                          int format) {
     const int64_t columns = d->rows->columns;
     UNROLLED
-    for (int j = 0; j < b->width; j++)
+    for (int j = 0; j < shape.width; j++)
         b->each[j] = (row_ref){d->start[turn + j], row_scale(d->rows, d->index[turn + j], format)};
-    dots_step(b, d, 0, columns >= VECTOR_ELEMENTS, true, format);
+    dots_step(b, shape, d, 0, columns >= VECTOR_ELEMENTS, true, format);
     int64_t column = VECTOR_ELEMENTS;
     for (; column + VECTOR_ELEMENTS <= columns; column += VECTOR_ELEMENTS)
-        dots_step(b, d, column, true, false, format);
+        dots_step(b, shape, d, column, true, false, format);
     if (column < columns)
-        dots_step(b, d, column, false, false, format);
+        dots_step(b, shape, d, column, false, false, format);
 }
 
 /* Takes a group's results for one row of a from the order of reading to their places. */
@@ -128,9 +133,9 @@ MHA_INLINE void place_dots(real *c, const dotting *d, const vec results[GROUP_RO
 MHA_INLINE void fold_block(vec parts[][4], const dotting *d, int turn, int a_rows, int width,
                            int format) {
     const int merged = width < LANES ? width : LANES;
-    dots_block b = {.a_rows = a_rows, .width = width};
+    dots_block b = {0};
     if (turn < d->turns)
-        dot_block(&b, d, turn, format);
+        dot_block(&b, (dots_shape){a_rows, width}, d, turn, format);
     UNROLLED
     for (int i = 0; i < a_rows; i++) {
         vec_fold(b.sums[i], width, 1);
@@ -144,7 +149,7 @@ MHA_INLINE void dots_group(const dotting *d, int a_rows, int format) {
     const int width = a_rows == 1 ? STREAMS : a_rows <= 3 || PANEL_VECTORS > 2 ? 4 : 2;
     const int merged = width < LANES ? width : LANES;
     vec parts[MOST_DOTTED_ROWS][4];
-    if (a_rows == 1) {
+    if (a_rows == 1) { /* its parts can stay in registers */
         UNROLLED
         for (int turn = 0; turn < GROUP_ROWS; turn += width)
             fold_block(parts, d, turn, a_rows, width, format);
