@@ -76,7 +76,7 @@ MHA_INLINE void sums_step(vec sums[MOST_SUMS], const summing *s, const mha_rows 
     const row_ref lower =
         PAIRED && has_lower ? row_from(s, place, CELL_ELEMENTS - 1, block.first, format) : upper;
     const real *cells = s->a + s->index[place];
-    vec weights[4];
+    vec weights[6];
     UNROLLED
     for (int64_t i = 0; i < a_rows; i++)
         weights[i] = vec_broadcast(cells + i * s->a_stride);
@@ -143,12 +143,10 @@ MHA_INLINE void sums_group(const summing *s, int a_rows, int format) {
         return;
     }
     column = sums_blocks(s, a_rows, column, 8, false, format);
-    column = sums_blocks(s, a_rows, column, 4, false, format);
-    /* A narrow block waits on its own sums, so what is left goes in one if it fits. */
-    if (4 * a_rows > MOST_SUMS)
-        column = sums_blocks(s, a_rows, column, 2, false, format);
+    /* A narrow block waits on its own sums, so what is left goes in one. */
+    const int most = MOST_SUMS / a_rows < 4 ? MOST_SUMS / a_rows : 4;
+    column = sums_blocks(s, a_rows, column, most, false, format);
     const int64_t left = s->rows->columns - column;
-    const int most = 4 * a_rows > MOST_SUMS ? 2 : 4;
     UNROLLED
     for (int vectors = 1; vectors <= most; vectors++) {
         if (vectors < most && left == (int64_t)vectors * LANES)
@@ -167,8 +165,17 @@ DEFINE_SUMS(1)
 DEFINE_SUMS(2)
 DEFINE_SUMS(3)
 DEFINE_SUMS(4)
-static void (*const sums_of[])(const summing *) = {NULL, sums_of_1, sums_of_2, sums_of_3,
-                                                   sums_of_4};
+DEFINE_SUMS(5)
+DEFINE_SUMS(6)
+static void (*const sums_of[])(const summing *) = {NULL,      sums_of_1, sums_of_2, sums_of_3,
+                                                   sums_of_4, sums_of_5, sums_of_6};
+
+/* How many of the `left` rows of a to take next. A pass with few sums waits on them. */
+MHA_INLINE int64_t rows_a_pass(int64_t left, int64_t columns) {
+    if (left <= 4 || (left <= 6 && left * mha_ceil_div(columns, LANES) <= MOST_SUMS))
+        return left;
+    return left == 5 ? 3 : 4;
+}
 
 /* If the registers cannot hold all the sums, a group is read in strips, and must be small. */
 MHA_INLINE int64_t group_steps(int64_t a_rows, int64_t width, mha_dtype dtype) {
@@ -192,7 +199,7 @@ static void few_sums(void *c, int64_t c_stride, const void *a, int64_t a_stride,
     for (int64_t position = 0; position < length; position += steps) {
         list_group(&s, mha_range_from(position, steps, length), length);
         for (int64_t row = 0, count = 0; row < a_rows; row += count) {
-            count = a_rows - row == 5 ? 3 : mha_min(a_rows - row, 4); /* one alone is slow */
+            count = rows_a_pass(a_rows - row, rows->columns);
             s.c = (real *)c + row * c_stride;
             s.a = (const real *)a + row * a_stride;
             sums_of[count](&s);
