@@ -39,7 +39,7 @@ static mha_panel *panel_at(const sweep *s, int64_t index) {
 }
 
 static bool has_few_rows(const sweep *s) {
-    return mha_head_rows(s->head) <= MHA_FEW_ROWS;
+    return mha_has_few_rows(s->pass, &s->head->sequence);
 }
 
 static key_sums start_key_sums(const sweep *s, const mha_view *view, int64_t columns,

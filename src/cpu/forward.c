@@ -51,7 +51,7 @@ static mha_sweep sweep_for(const plan *job, int64_t unit, int worker) {
         .memory = job->workers + worker * job->layout.bytes,
         .with_values = p->value_dim > 0};
     sweep.keys = (mha_range){0, sweep.head.sequence.valid_keys};
-    sweep.by_row = mha_head_rows(&sweep.head) <= MHA_FEW_ROWS;
+    sweep.by_row = mha_has_few_rows(job->pass, &sweep.head.sequence);
     return sweep;
 }
 

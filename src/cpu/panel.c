@@ -199,7 +199,7 @@ void mha_panel_describe(mha_panel *panel, const mha_head *head) {
         panel->position[row] = panel->query[row] + q_offset;
     describe_ranges(panel, head);
     /* The bits of few rows depend on where their keys start, so a sample must not decide that. */
-    if (mha_head_rows(head) <= MHA_FEW_ROWS)
+    if (mha_has_few_rows(head->pass, &head->sequence))
         panel->has_holes = panel->reads_mask;
     read_per_head(panel->slope, panel, head, &p->alibi);
     read_per_head(panel->gate, panel, head, &p->gates);

@@ -39,6 +39,15 @@ MHA_INLINE int64_t mha_head_rows(const mha_head *head) {
     return head->sequence.queries * head->pass->problem->group;
 }
 
+/* Whether a sequence takes the kernels of few_rows.h, whose scores have other bits. The number of
+ * keys must not decide: backward may get a normalizer that was merged from parts of them. */
+MHA_INLINE bool mha_has_few_rows(const mha_pass *pass, const mha_sequence *s) {
+    const mha_problem *p = pass->problem;
+    /* From 7 rows on a panel is quicker, unless it would have much to convert or to pair. */
+    const bool copies = pass->products->paired ? p->dim > 64 : p->k.dtype != pass->kernels->real;
+    return s->queries * p->group <= (copies ? MHA_FEW_ROWS : 6);
+}
+
 /* Describes the `rows` rows from `first` on. */
 void mha_panel_init(mha_panel *panel, const mha_head *head, int64_t first, int64_t rows);
 

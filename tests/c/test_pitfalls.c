@@ -266,6 +266,34 @@ TEST(huge_negative_biases_give_weights_of_exactly_zero) {
     }
 }
 
+/* With scores of 1e9 all the weight is on one key, and a last bit would multiply it by e^64. */
+TEST(backward_fits_a_normalizer_that_was_merged_from_parts) {
+    enum { KEYS = 300, FIRST = 20 };
+    REF_EACH (n, SHAPE(18, 2)) {
+        const mha_dtype dtype = n.at[1] ? MHA_BF16 : MHA_F32;
+        const problem whole = plain_problem(dtype, 1, 2, 2, n.at[0] + 1, KEYS, 64);
+        noise(view(whole.q), 1e9);
+        problem first = whole, rest = whole;
+        first.keys = FIRST;
+        rest.keys = KEYS - FIRST;
+        first.k = slice(whole.k, -2, 0, FIRST);
+        first.v = slice(whole.v, -2, 0, FIRST);
+        rest.k = slice(whole.k, -2, FIRST, rest.keys);
+        rest.v = slice(whole.v, -2, FIRST, rest.keys);
+        const forward merged = run_forward(&first, WITH_NORMALIZER);
+        const forward part = run_forward(&rest, WITH_NORMALIZER);
+        CHECK_OK(
+            mha_merge(merged.out, merged.options.normalizer, part.out, part.options.normalizer));
+
+        const forward direct = run_forward(&whole, WITH_NORMALIZER);
+        const mha_gradients expected = blank_gradients(&whole, &direct);
+        const mha_gradients got = gradients_like(expected, blank_like);
+        run_backward(&whole, &direct, &expected);
+        run_backward(&whole, &merged, &got);
+        check_same_bits("the gradient of v", got.v, expected.v);
+    }
+}
+
 TEST(the_callers_floating_point_mode_is_untouched) {
     const problem p = plain_problem(MHA_F32, 1, 4, 4, 70, 130, 16);
     const forward f = blank_forward(&p, WITH_NORMALIZER);
