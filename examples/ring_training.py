@@ -29,11 +29,12 @@ class Model(nn.Module):
 
 
 def main() -> None:
-    dist.init_process_group("gloo")
-    rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)  # the same weights and sequences on every rank
     model = Model()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    # After the optimizer, whose imports would keep the group's threads alive to abort the exit.
+    dist.init_process_group("gloo")
+    rank, ranks = dist.get_rank(), dist.get_world_size()
 
     for step in range(STEPS + 1):
         keys = torch.randint(KEYS, (BATCH, 1))

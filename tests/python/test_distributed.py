@@ -307,15 +307,23 @@ def test_a_lost_rank_is_an_error_on_the_others(step, dies):
     assert run_ranks(3, one_rank_fails, step, dies) == [True, "died" if dies else True, True]
 
 
-def test_the_example_learns_under_torchrun():
+RUN_AND_LIST_THREADS = """
+import pathlib, runpy, sys
+runpy.run_path(sys.argv[1], run_name="__main__")
+print([name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")])
+"""
+
+
+def test_the_example_learns_under_torchrun_and_leaves_no_thread(tmp_path):
     root = Path(__file__).parents[2]
+    (tmp_path / "run.py").write_text(RUN_AND_LIST_THREADS)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         free_port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     command += ["--master-addr", "127.0.0.1", "--master-port", str(free_port)]
     package_folder = str(Path(multihead.__file__).parents[1])
     result = subprocess.run(
-        [*command, root / "examples/ring_training.py"],
+        [*command, tmp_path / "run.py", root / "examples/ring_training.py"],
         env=os.environ | LOOPBACK | {"PYTHONPATH": package_folder},
         capture_output=True,
         text=True,
@@ -325,3 +333,4 @@ def test_the_example_learns_under_torchrun():
     first, *_, last = map(float, re.findall(r"loss (\S+)", result.stdout))
     assert first > 2
     assert last < 0.05
+    assert "gloo" not in result.stdout
