@@ -112,11 +112,8 @@ def test_an_interrupt_leaves_no_process_and_no_file(tmp_path):
     words = ["--case", TINY, "--peer", "--interface", "numpy", "--rounds", "99999"]
     package_folder = Path(multihead.__file__).parent.parent
     environment = os.environ | {"TMPDIR": str(tmp_path), "PYTHONPATH": str(package_folder)}
-    # A test run in the background would pass on an ignored SIGINT.
     with subprocess.Popen(
-        [sys.executable, "-m", "multihead", "bench", *words],
-        env=environment,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        [sys.executable, "-m", "multihead", "bench", *words], env=environment
     ) as p:
         started = eventually(lambda: states_of_processes_in(tmp_path))
         p.send_signal(signal.SIGINT)

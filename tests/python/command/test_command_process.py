@@ -30,8 +30,6 @@ def layer(tmp_path, monkeypatch):
 def start(*words, first="", **options):
     """Runs the Python statements `first`, and then `python -m multihead`."""
     program = f"{first}\nimport runpy; runpy.run_module('multihead', run_name='__main__')"
-    # A test run in the background would pass on an ignored SIGINT.
-    options.setdefault("preexec_fn", lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen([sys.executable, "-c", program, *words], **pipes, **options)
 
