@@ -4,8 +4,7 @@
 
 #include "cpu/kernels/few_rows.h"
 
-#define MOST_DOTTED_ROWS 6 /* of a, at once */
-#define FEW_TO_STREAM 32   /* so few rows are read in plain order */
+#define FEW_TO_STREAM 32 /* so few rows are read in plain order */
 
 /* Some rows of a, where their results go, and the group at hand, in the order of reading. Its rows
  * past the end repeat the last ones. */
@@ -18,7 +17,8 @@ typedef struct dotting {
     int format;
     int64_t ahead;
     bool in_streams;
-    int64_t turns; /* that are worth taking */
+    int64_t turns;  /* that are worth taking */
+    int64_t groups; /* this one, and others like it further down the streams */
     int64_t index[GROUP_ROWS];
     char *start[GROUP_ROWS];
 } dotting;
@@ -39,16 +39,7 @@ MHA_INLINE void gather_in_order(dotting *d, int64_t first) {
 
 /* Takes the rows at `position` of the streams. */
 MHA_INLINE void gather_streams(dotting *d, int64_t position, int64_t length) {
-    const mha_rows *rows = d->rows;
-    if (position > 0 && !rows->list && d->index[GROUP_ROWS - 1] + STREAM_ROWS < rows->count) {
-        const int64_t bytes = STREAM_ROWS * rows->stride;
-        for (int turn = 0; turn < GROUP_ROWS; turn++) {
-            d->index[turn] += STREAM_ROWS;
-            d->start[turn] += bytes;
-        }
-        return;
-    }
-    const int64_t last = (rows->count - 1) & -STREAM_ROWS;
+    const int64_t last = (d->rows->count - 1) & -STREAM_ROWS;
     UNROLLED
     for (int turn = 0; turn < GROUP_ROWS; turn++)
         list_turn(d, turn, mha_min(turn % STREAMS * length + position, last) + turn / STREAMS);
@@ -59,9 +50,17 @@ typedef struct dots_shape {
     int a_rows, width;
 } dots_shape;
 
+/* What the inner loops read. As a copy, it is not loaded again after each store. */
+typedef struct dots_walk {
+    mha_rows rows;
+    const real *a;
+    int64_t a_stride, ahead;
+    int64_t moved, moved_bytes; /* down the streams, from the listed group */
+} dots_walk;
+
 typedef struct dots_block {
     row_ref each[STREAMS];
-    vec sums[MOST_DOTTED_ROWS][STREAMS]; /* whose lanes still have to be added up */
+    vec sums[MOST_ROWS_A_PASS][STREAMS]; /* whose lanes still have to be added up */
 } dots_block;
 
 MHA_INLINE void fetch_block(const dots_block *b, dots_shape shape, int64_t column, int64_t ahead,
@@ -71,14 +70,14 @@ MHA_INLINE void fetch_block(const dots_block *b, dots_shape shape, int64_t colum
         fetch_past(opaque(b->each[j].start), column, ahead, format);
 }
 
-MHA_INLINE void dots_step(dots_block *b, dots_shape shape, const dotting *d, int64_t column,
-                          bool whole, bool is_first, int format) {
-    if (d->ahead && starts_line(column, format))
-        fetch_block(b, shape, column, d->ahead, format);
-    if (d->ahead && !whole) /* a row that is no whole lines may end in one more */
-        fetch_block(b, shape, d->rows->columns - 1, d->ahead, format);
-    const real *a = d->a + (uint64_t)column / CELL_ELEMENTS;
-    vec cells[MOST_DOTTED_ROWS], x[STREAMS];
+MHA_INLINE void dots_step(dots_block *b, dots_shape shape, const dots_walk *w, int64_t column,
+                          bool whole, int format) {
+    if (w->ahead && starts_line(column, format))
+        fetch_block(b, shape, column, w->ahead, format);
+    if (w->ahead && !whole) /* a row that is no whole lines may end in one more */
+        fetch_block(b, shape, w->rows.columns - 1, w->ahead, format);
+    const real *a = w->a + (uint64_t)column / CELL_ELEMENTS;
+    vec cells[MOST_ROWS_A_PASS], x[STREAMS];
     /* The shorter side of the block stays in registers while the longer one passes by. */
     UNROLLED
     for (int n = 0; n < shape.a_rows * shape.width; n++) {
@@ -86,27 +85,24 @@ MHA_INLINE void dots_step(dots_block *b, dots_shape shape, const dotting *d, int
         const int64_t i = holds_a ? n % shape.a_rows : n / shape.width;
         const int64_t j = holds_a ? n / shape.a_rows : n % shape.width;
         if (j == 0)
-            cells[i] = vec_load(a + i * d->a_stride);
+            cells[i] = vec_load(a + i * w->a_stride);
         if (i == 0)
-            x[j] = load_cells(d->rows, b->each[j], column, whole, format);
-        b->sums[i][j] = !is_first ? multiply_add(cells[i], x[j], b->sums[i][j])
-                        : PAIRED  ? multiply_add(cells[i], x[j], vec_zero())
-                                  : cells[i] * x[j];
+            x[j] = load_cells(&w->rows, b->each[j], column, whole, format);
+        b->sums[i][j] = multiply_add(cells[i], x[j], b->sums[i][j]);
     }
 }
 
-MHA_INLINE void dot_block(dots_block *b, dots_shape shape, const dotting *d, int64_t turn,
-                          int format) {
-    const int64_t columns = d->rows->columns;
+MHA_INLINE void dot_block(dots_block *b, dots_shape shape, const dotting *d, const dots_walk *w,
+                          int64_t turn, int format) {
     UNROLLED
     for (int j = 0; j < shape.width; j++)
-        b->each[j] = (row_ref){d->start[turn + j], row_scale(d->rows, d->index[turn + j], format)};
-    dots_step(b, shape, d, 0, columns >= VECTOR_ELEMENTS, true, format);
-    int64_t column = VECTOR_ELEMENTS;
-    for (; column + VECTOR_ELEMENTS <= columns; column += VECTOR_ELEMENTS)
-        dots_step(b, shape, d, column, true, false, format);
-    if (column < columns)
-        dots_step(b, shape, d, column, false, false, format);
+        b->each[j] = (row_ref){opaque(d->start[turn + j] + w->moved_bytes),
+                               row_scale(&w->rows, d->index[turn + j] + w->moved, format)};
+    int64_t column = 0;
+    for (; column + VECTOR_ELEMENTS <= w->rows.columns; column += VECTOR_ELEMENTS)
+        dots_step(b, shape, w, column, true, format);
+    if (column < w->rows.columns)
+        dots_step(b, shape, w, column, false, format);
 }
 
 /* Takes a group's results for one row of a from the order of reading to their places. */
@@ -130,43 +126,48 @@ MHA_INLINE void place_dots(real *c, const dotting *d, const vec results[GROUP_RO
 }
 
 /* Lanes are added up within a block as far as that goes, and the rest for the whole group. */
-MHA_INLINE void fold_block(vec parts[][4], const dotting *d, int turn, int a_rows, int width,
-                           int format) {
-    const int merged = width < LANES ? width : LANES;
+MHA_INLINE void fold_block(vec parts[][4], const dotting *d, const dots_walk *w, int turn,
+                           dots_shape shape, int format) {
+    const int merged = shape.width < LANES ? shape.width : LANES;
     dots_block b = {0};
     if (turn < d->turns)
-        dot_block(&b, (dots_shape){a_rows, width}, d, turn, format);
+        dot_block(&b, shape, d, w, turn, format);
     UNROLLED
-    for (int i = 0; i < a_rows; i++) {
-        vec_fold(b.sums[i], width, 1);
+    for (int i = 0; i < shape.a_rows; i++) {
+        vec_fold(b.sums[i], shape.width, 1);
         UNROLLED
-        for (int j = 0; j < width / merged; j++)
+        for (int j = 0; j < shape.width / merged; j++)
             parts[i][turn / merged + j] = b.sums[i][j];
     }
 }
 
-MHA_INLINE void dots_group(const dotting *d, int a_rows, int format) {
+MHA_INLINE void dots_groups(const dotting *d, int a_rows, int format) {
     const int width = a_rows == 1 ? STREAMS : a_rows <= 3 || PANEL_VECTORS > 2 ? 4 : 2;
     const int merged = width < LANES ? width : LANES;
-    vec parts[MOST_DOTTED_ROWS][4];
-    if (a_rows == 1) { /* its parts can stay in registers */
-        UNROLLED
-        for (int turn = 0; turn < GROUP_ROWS; turn += width)
-            fold_block(parts, d, turn, a_rows, width, format);
-    } else {
-        for (int turn = 0; turn < GROUP_ROWS; turn += width)
-            fold_block(parts, d, turn, a_rows, width, format);
-    }
-    for (int64_t i = 0; i < a_rows; i++) {
-        vec_fold(parts[i], GROUP_ROWS / merged, merged);
-        place_dots(d->c + i * d->c_stride, d, parts[i]);
+    const dots_shape shape = {a_rows, width};
+    dots_walk w = {*d->rows, d->a, d->a_stride, d->ahead, 0, 0};
+    for (; w.moved < d->groups * STREAM_ROWS; w.moved += STREAM_ROWS) {
+        vec parts[MOST_ROWS_A_PASS][4];
+        w.moved_bytes = w.moved * w.rows.stride;
+        if (a_rows == 1) { /* its parts can stay in registers */
+            UNROLLED
+            for (int turn = 0; turn < GROUP_ROWS; turn += width)
+                fold_block(parts, d, &w, turn, shape, format);
+        } else {
+            for (int turn = 0; turn < GROUP_ROWS; turn += width)
+                fold_block(parts, d, &w, turn, shape, format);
+        }
+        for (int64_t i = 0; i < a_rows; i++) {
+            vec_fold(parts[i], GROUP_ROWS / merged, merged);
+            place_dots(d->c + i * d->c_stride + w.moved, d, parts[i]);
+        }
     }
 }
 
 /* Functions of their own, for the reason given in multiply.h. */
 #define DEFINE_DOTS(a_rows)                                                                        \
     static __attribute__((nonnull)) void dots_of_##a_rows(const dotting *d) {                      \
-        WITH_STREAM_FORMAT(d->format, dots_group, d, a_rows);                                      \
+        WITH_STREAM_FORMAT(d->format, dots_groups, d, a_rows);                                     \
     }
 DEFINE_DOTS(1)
 DEFINE_DOTS(2)
@@ -174,12 +175,12 @@ DEFINE_DOTS(3)
 DEFINE_DOTS(4)
 DEFINE_DOTS(5)
 DEFINE_DOTS(6)
-static void (*const dots_of[MOST_DOTTED_ROWS + 1])(const dotting *) = {
+static void (*const dots_of[MOST_ROWS_A_PASS + 1])(const dotting *) = {
     NULL, dots_of_1, dots_of_2, dots_of_3, dots_of_4, dots_of_5, dots_of_6};
 
 /* How many of the `left` rows of a to take next. The last two passes share them evenly. */
 MHA_INLINE int64_t even_share(int64_t left) {
-    const int64_t most = MOST_DOTTED_ROWS;
+    const int64_t most = MOST_ROWS_A_PASS;
     return left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
 }
 
@@ -204,7 +205,11 @@ static void few_dots(void *c, int64_t c_stride, const void *a, int64_t a_stride,
     d.turns = GROUP_ROWS;
     const int64_t ahead = fetching_helps(rows, a_rows) ? fetch_distance(rows, a_rows) : 0;
     const int64_t length = stream_length(rows->count);
-    for (int64_t position = 0; position < length; position += STREAM_ROWS) {
+    for (int64_t position = 0; position < length; position += d.groups * STREAM_ROWS) {
+        /* Groups repeat until the last stream ends, but a second pass needs them to stay in L1. */
+        const bool repeats = d.in_streams && !rows->list && a_rows <= MOST_ROWS_A_PASS;
+        const int64_t in_last_stream = rows->count - (STREAMS - 1) * length - position;
+        d.groups = repeats ? mha_max(in_last_stream / STREAM_ROWS, 1) : 1;
         if (d.in_streams)
             gather_streams(&d, position, length);
         else

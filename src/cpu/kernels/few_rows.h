@@ -10,6 +10,7 @@
 
 #include "cpu/kernels/block.h"
 
+#define MOST_ROWS_A_PASS 6 /* of the few */
 #define STREAMS (LANES > 8 ? 4 : 8)
 #define GROUP_ROWS (LANES > 8 ? LANES : 8) /* whole vectors of results */
 #define STREAM_ROWS (GROUP_ROWS / STREAMS) /* neighbours in a group: whole cells */
@@ -22,10 +23,10 @@
 #define WITH_STREAM_FORMAT WITH_KEY_FORMAT
 #endif
 
-/* Streams of an odd number of steps start in different sets of the cache. */
+/* Eight streams should start in different sets of the cache, as an odd number of steps ensures. */
 MHA_INLINE int64_t stream_length(int64_t count) {
     const int64_t steps = mha_ceil_div(count, GROUP_ROWS);
-    return (steps < 16 ? steps : steps | 1) * STREAM_ROWS;
+    return (steps >= 16 && STREAMS > 4 ? steps | 1 : steps) * STREAM_ROWS;
 }
 
 /* How far ahead in its stream to fetch each row: a kilobyte or so, or two for several rows of bf16.

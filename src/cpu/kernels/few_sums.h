@@ -18,47 +18,47 @@ typedef struct summing {
     int64_t ahead;
     int64_t cells; /* whole ones; the group's last row may come after them, alone */
     bool has_odd_row;
+    int64_t moved; /* rows down the streams, from those listed */
     int64_t index[STREAMS * MOST_STEPS / CELL_ELEMENTS + 1];
     char *start[CELL_ELEMENTS][STREAMS * MOST_STEPS / CELL_ELEMENTS + 1];
 } summing;
 
-MHA_INLINE void list_cell(summing *s, int64_t place, int64_t row, int elements) {
+MHA_INLINE void list_cell(summing *s, const mha_rows *rows, int64_t place, int64_t row,
+                          int elements) {
     s->index[place] = (int64_t)((uint64_t)row / CELL_ELEMENTS);
     for (int i = 0; i < elements; i++)
-        s->start[i][place] = mha_row_start(s->rows, row + i);
+        s->start[i][place] = mha_row_start(rows, row + i);
 }
 
-/* Takes the rows at these positions of the streams. */
+/* Takes the rows at these positions of the streams. Most often the list before has only to move. */
 MHA_INLINE void list_group(summing *s, mha_range positions, int64_t length) {
-    const mha_rows *rows = s->rows;
-    const int64_t whole = rows->count & -CELL_ELEMENTS;
-    const int64_t steps = mha_range_length(positions);
-    if (positions.begin > 0 && !rows->list && (STREAMS - 1) * length + positions.end <= whole &&
-        positions.end < length) {
-        const int64_t bytes = steps * rows->stride, cells = s->cells;
-        for (int64_t place = 0; place < cells; place++) {
-            s->index[place] += steps / CELL_ELEMENTS;
-            for (int i = 0; i < CELL_ELEMENTS; i++)
-                s->start[i][place] += bytes;
-        }
+    const mha_rows rows = *s->rows;
+    const int64_t whole = rows.count & -CELL_ELEMENTS;
+    const bool has_odd_row = whole < rows.count && positions.end == length;
+    const bool is_full = (STREAMS - 1) * length + positions.end <= whole &&
+                         STREAMS * mha_range_length(positions) == s->cells * CELL_ELEMENTS;
+    if (is_full && !has_odd_row && !rows.list) {
+        s->moved = positions.begin;
         return;
     }
     int64_t cells = 0;
     for (int64_t at = positions.begin; at < positions.end; at += CELL_ELEMENTS)
         for (int64_t row = at; row < whole; row += length)
-            list_cell(s, cells++, row, CELL_ELEMENTS);
+            list_cell(s, &rows, cells++, row, CELL_ELEMENTS);
+    s->moved = 0;
     s->cells = cells;
-    s->has_odd_row = whole < rows->count && positions.end == length;
-    if (s->has_odd_row)
-        list_cell(s, cells, whole, 1);
+    s->has_odd_row = has_odd_row;
+    if (has_odd_row)
+        list_cell(s, &rows, cells, whole, 1);
 }
 
 /* A row from `column` on. Whole vectors then lie at constant offsets from one register. */
 MHA_INLINE row_ref row_from(const summing *s, int64_t place, int element, int64_t column,
                             int format) {
     const int64_t step = format == SCATTERED ? s->rows->step : mha_element_size((mha_dtype)format);
-    char *start = opaque(s->start[element][place] + column * step);
-    return (row_ref){start, row_scale(s->rows, s->index[place] * CELL_ELEMENTS + element, format)};
+    char *start = opaque(s->start[element][place] + (s->moved * s->rows->stride + column * step));
+    return (row_ref){
+        start, row_scale(s->rows, s->index[place] * CELL_ELEMENTS + s->moved + element, format)};
 }
 
 /* Some vectors of columns. The last may be cut short by the end of the row. */
@@ -76,7 +76,7 @@ MHA_INLINE void sums_step(vec sums[MOST_SUMS], const summing *s, const mha_rows 
     const row_ref lower =
         PAIRED && has_lower ? row_from(s, place, CELL_ELEMENTS - 1, block.first, format) : upper;
     const real *cells = s->a + s->index[place];
-    vec weights[6];
+    vec weights[MOST_ROWS_A_PASS];
     UNROLLED
     for (int64_t i = 0; i < a_rows; i++)
         weights[i] = vec_broadcast(cells + i * s->a_stride);
@@ -167,12 +167,12 @@ DEFINE_SUMS(3)
 DEFINE_SUMS(4)
 DEFINE_SUMS(5)
 DEFINE_SUMS(6)
-static void (*const sums_of[])(const summing *) = {NULL,      sums_of_1, sums_of_2, sums_of_3,
-                                                   sums_of_4, sums_of_5, sums_of_6};
+static void (*const sums_of[MOST_ROWS_A_PASS + 1])(const summing *) = {
+    NULL, sums_of_1, sums_of_2, sums_of_3, sums_of_4, sums_of_5, sums_of_6};
 
 /* How many of the `left` rows of a to take next. A pass with few sums waits on them. */
 MHA_INLINE int64_t rows_a_pass(int64_t left, int64_t columns) {
-    if (left <= 4 || (left <= 6 && left * mha_ceil_div(columns, LANES) <= MOST_SUMS))
+    if (left <= 4 || (left <= MOST_ROWS_A_PASS && left * mha_ceil_div(columns, LANES) <= MOST_SUMS))
         return left;
     return left == 5 ? 3 : 4;
 }
@@ -193,6 +193,7 @@ static void few_sums(void *c, int64_t c_stride, const void *a, int64_t a_stride,
     s.rows = rows;
     s.format = format_of(rows);
     s.guarded = guarded;
+    s.cells = 0;
     s.ahead = fetch_distance(rows, a_rows);
     const int64_t length = stream_length(rows->count);
     const int64_t steps = group_steps(a_rows, origin.columns, origin.dtype);
@@ -201,7 +202,7 @@ static void few_sums(void *c, int64_t c_stride, const void *a, int64_t a_stride,
         for (int64_t row = 0, count = 0; row < a_rows; row += count) {
             count = rows_a_pass(a_rows - row, rows->columns);
             s.c = (real *)c + row * c_stride;
-            s.a = (const real *)a + row * a_stride;
+            s.a = (const real *)a + row * a_stride + s.moved / CELL_ELEMENTS;
             sums_of[count](&s);
         }
     }
