@@ -15,14 +15,15 @@ typedef double doubles __attribute__((vector_size(LANES * 8)));
 
 /* These move bits, which may be a cell and no number, so no arithmetic may touch them. */
 
+/* With memcpy, GCC takes a vector for an integer, and may pass it through the stack. */
+typedef real loose_vec __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
+
 MHA_INLINE vec vec_load(const void *from) {
-    vec value;
-    memcpy(&value, from, sizeof value);
-    return value;
+    return *(const loose_vec *)from;
 }
 
 MHA_INLINE void vec_store(void *to, vec value) {
-    memcpy(to, &value, sizeof value);
+    *(loose_vec *)to = value;
 }
 
 MHA_INLINE vec vec_splat(real x) {
