@@ -32,11 +32,10 @@ static bool sweep_unit(mha_backward *job, int64_t unit, int worker, mha_range ke
     return finite;
 }
 
-/* Under a causal mask the first parts are the heaviest, so all units start with them. */
 static mha_task_place place_task(const mha_backward *job, int64_t task, int64_t parts,
                                  int64_t units) {
     return mha_place_task(task, parts,
-                          job->pass.hides_pairs && units < job->team.workers ? units : 1);
+                          mha_heavy_parts_first(&job->pass, units, job->team.workers) ? units : 1);
 }
 
 static bool sweep_rows(mha_backward *job, int64_t task, int worker) {

@@ -243,7 +243,7 @@ mha_status mha_forward_prepare(mha_forward *job, const mha_pass *pass) {
     job->parts = mha_max(mha_ceil_div(all.unsplit_rows, job->task_rows), all.chunks);
     job->tasks = mha_size_product(units, job->parts);
     job->team = mha_team_limit(job->team, job->tasks);
-    job->team.heavy_first = pass->hides_pairs && units < job->team.workers;
+    job->team.heavy_first = mha_heavy_parts_first(pass, units, job->team.workers);
     /* Where a token's heads lie together, they should read each chunk at about the same time. */
     const bool heads_together = all.chunks > 1 && llabs(p->k.head) < llabs(p->k.row);
     job->units_in_turn = job->team.heavy_first ? units : heads_together ? p->kv_heads : 1;

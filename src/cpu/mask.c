@@ -10,6 +10,7 @@
 
 #define BYTES_A_TASK (INT64_C(64) << 10)
 #define FAR_FROM_OVERFLOW 1e15 /* even when squared */
+#define SHORT_ROW_KEYS 256
 #define MOST_TRANSPOSED_BYTES (INT64_C(1) << 20)
 
 typedef struct scan {
@@ -17,7 +18,7 @@ typedef struct scan {
     const mha_kernels *kernels;
     const mha_mask_index *index;
     int64_t heads, queries, count, rows_a_task;
-    bool skips_faint;
+    bool skips_faint, may_give_up;
     atomic_bool trims, adds, has_holes;
     _Atomic double faintness;
 } scan;
@@ -40,26 +41,39 @@ static void lower_to(_Atomic double *least, double value) {
     }
 }
 
+static mha_mask_row summarize(scan *job, const char *row, int64_t number) {
+    const mha_problem *p = job->problem;
+    mha_mask_row summary = {0};
+    const double depth =
+        job->skips_faint ? mha_faint_range(&summary, &p->mask, job->kernels, row, p->keys) : 0;
+    if (depth == 0)
+        return mha_summarize_row(&p->mask, job->kernels, row, p->keys, number);
+    lower_to(&job->faintness, depth);
+    return summary;
+}
+
+/* Whether adding the whole row as a bias would cost about the same. */
+static bool saves_nothing(mha_mask_row summary, int64_t keys) {
+    return keys <= 4 || (!summary.is_range && summary.end - summary.begin > keys - 8);
+}
+
 static void scan_rows(void *argument, int64_t task, int worker) {
     scan *job = argument;
     const mha_problem *p = job->problem;
     const int64_t first = task * job->rows_a_task;
     const char *matrix = matrix_at(job, first / job->queries);
     int64_t query = first % job->queries;
+    bool gives_up = false; /* on a matrix of short rows, once one of them was not worth reading */
     (void)worker;
     for (int64_t i = first; i < mha_min(first + job->rows_a_task, job->count); i++, query++) {
         if (query == job->queries) {
             matrix = matrix_at(job, i / job->queries);
             query = 0;
+            gives_up = false;
         }
-        const char *row = matrix + query * p->mask.row;
-        mha_mask_row summary = {0};
-        const double depth =
-            job->skips_faint ? mha_faint_range(&summary, &p->mask, job->kernels, row, p->keys) : 0;
-        if (depth == 0)
-            summary = mha_summarize_row(&p->mask, job->kernels, row, p->keys, i);
-        else
-            lower_to(&job->faintness, depth);
+        const mha_mask_row summary = gives_up ? (mha_mask_row){.end = (int32_t)p->keys}
+                                              : summarize(job, matrix + query * p->mask.row, i);
+        gives_up = job->may_give_up && saves_nothing(summary, p->keys);
         job->index->rows[i] = summary;
         raise_flag(&job->trims, summary.begin > 0 || summary.end < p->keys);
         raise_flag(&job->adds, !summary.is_range);
@@ -139,14 +153,17 @@ static bool may_skip_faint(const mha_problem *p) {
 }
 
 mha_status mha_index_mask(mha_mask_index *index, const mha_problem *problem,
-                          const mha_kernels *kernels, bool skips_faint) {
+                          const mha_kernels *kernels, bool may_estimate) {
     const mha_view *mask = &problem->mask;
     *index = (mha_mask_index){.faintness = INFINITY};
     if (!mask->given || problem->batch.count == 0 || problem->heads == 0 || problem->queries == 0)
         return MHA_OK;
     scan job;
     start_scan(&job, problem, kernels);
-    job.skips_faint = skips_faint && may_skip_faint(problem);
+    job.skips_faint = may_estimate && may_skip_faint(problem);
+    /* A packed batch may hold sequences of few rows, whose bits depend on where their keys start.
+     */
+    job.may_give_up = may_estimate && problem->keys <= SHORT_ROW_KEYS && !problem->q_starts.given;
     char *memory = NULL;
     const int64_t transposed = transposed_bytes(&job);
     int64_t bytes = transposed;

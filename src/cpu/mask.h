@@ -20,10 +20,10 @@ typedef struct mha_mask_index {
     int64_t queries, key_stride, matrix_stride;
 } mha_mask_index;
 
-/* Reads only the mask. With `skips_faint`, mha_confirm_mask() must follow before the index is used.
- */
+/* Reads only the mask. With `may_estimate`, ranges may leave out faint keys or hold hidden ones,
+ * and mha_confirm_mask() must follow before the index is used. */
 mha_status mha_index_mask(mha_mask_index *index, const mha_problem *problem,
-                          const mha_kernels *kernels, bool skips_faint);
+                          const mha_kernels *kernels, bool may_estimate);
 
 /* Skipping faint keys changes no bit if scores are too small to lift them, and no NaN lies in their
  * way. If q, k, v and `gradients`, if given, do not promise that, this brings those keys back. */

@@ -26,8 +26,8 @@ mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem, bool inspec
     pass->hides_pairs =
         problem->mask.given || problem->left < MHA_UNLIMITED || problem->right < MHA_UNLIMITED;
     /* Few rows would not repay the check, and inspection counts faint keys as visible. */
-    const bool skips_faint = !inspects && problem->queries * problem->group > MHA_SPLIT_ROWS;
-    MHA_TRY(mha_index_mask(&pass->mask, problem, pass->kernels, skips_faint));
+    const bool may_estimate = !inspects && problem->queries * problem->group > MHA_SPLIT_ROWS;
+    MHA_TRY(mha_index_mask(&pass->mask, problem, pass->kernels, may_estimate));
     pass->panel_rows =
         has_short_slants(pass) ? mha_min(pass->kernels->panel, 32) : pass->kernels->panel;
     /* A tile's keys and values should be few enough to fetch ahead. */

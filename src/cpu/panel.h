@@ -25,6 +25,12 @@ typedef struct mha_pass {
 
 mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem, bool inspects);
 
+/* Under a causal mask the parts of a unit differ in work. If there are workers to spare, all units
+ * should start with their heaviest. */
+MHA_INLINE bool mha_heavy_parts_first(const mha_pass *pass, int64_t units, int workers) {
+    return pass->hides_pairs && units < workers;
+}
+
 /* From the first key that any query of the sequence may see to the last. */
 mha_range mha_keys_in_use(const mha_pass *pass, const mha_sequence *s);
 

@@ -167,3 +167,23 @@ TEST(equal_sequences_with_a_small_hole_get_equal_bits) {
     for (int copy = 1; copy < COPIES; copy++)
         check_same_bits("out", slice(out, 0, copy, 1), slice(out, 0, 0, 1));
 }
+
+/* After a first row with a hole, short rows are added as a bias and not reduced to ranges. */
+TEST(a_row_of_the_mask_changes_no_other_row) {
+    enum { LENGTH = 150 };
+    REF_EACH (n, SHAPE(2)) {
+        problem p = plain_problem(n.at[0] ? MHA_BF16 : MHA_F32, 1, 2, 2, LENGTH, LENGTH, 24);
+        mha_tensor *mask = filled(dense(MHA_F32, SHAPE(LENGTH, LENGTH)), -INFINITY);
+        for (int64_t row = 1; row < LENGTH; row++)
+            filled(slice(slice(mask, 0, row, 1), 1, row / 2, row % 40), 0);
+        filled(slice(p.v, -2, LENGTH - 2, 1), NAN);
+        p.options.mask = mask;
+        const forward ranges = run_forward(&p, 0);
+
+        mha_tensor *first_row = filled(slice(mask, 0, 0, 1), 0);
+        filled(slice(first_row, 1, LENGTH - 2, 1), -INFINITY);
+        verify_forward(&p, 0);
+        check_same_bits("out", slice(run_forward(&p, 0).out, -2, 1, LENGTH - 1),
+                        slice(ranges.out, -2, 1, LENGTH - 1));
+    }
+}
