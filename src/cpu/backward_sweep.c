@@ -96,25 +96,29 @@ static void start_rows(const sweep *s, int64_t index, const mha_rows *d_out) {
             mha_panel_key_columns(start[1], panel, s->head, &g->weights, panel->seen);
         kernels->dot_rows(deltas, &weights, &d_weights);
     }
+    char *tops = panel_part(s, index, s->at->top);
+    char *inverses = panel_part(s, index, s->at->inverse);
+    char *delta_reals = panel_part(s, index, s->at->delta);
+    const mha_rows normalizer = mha_panel_rows(start[0], panel, s->head, &p->normalizer, 2);
+    kernels->pack_panel(tops, mha_reals_in(kernels, inverses - tops), &normalizer);
+    const mha_kernels reals = {.real = kernels->real};
     for (int64_t lane = 0; lane < panel->lanes; lane++) {
         const int64_t head = panel->head[lane];
         const int64_t query = panel->query[lane];
-        const mha_softmax softmax =
-            mha_load_softmax(mha_query_row(p, &p->normalizer, sequence, head, query),
-                             p->normalizer.column, p->normalizer.dtype);
-        const double inverse = mha_softmax_inverse(softmax.sum);
+        const double inverse = mha_softmax_inverse(mha_get_real(&reals, inverses, lane));
         double delta = deltas[mha_clamp(panel->rows - 1, 0, lane)];
         if (g->lse.given)
             delta -=
                 mha_load_number(mha_query_row(p, &g->lse, sequence, head, query), g->lse.dtype);
-        mha_set_real(kernels, panel_part(s, index, s->at->top), lane, softmax.top);
-        mha_set_real(kernels, panel_part(s, index, s->at->inverse), lane, inverse);
-        mha_set_real(kernels, panel_part(s, index, s->at->delta), lane, delta);
+        mha_set_real(&reals, inverses, lane, inverse);
+        mha_set_real(&reals, delta_reals, lane, delta);
         if (g->sinks.given && s->task->owns_rows) {
             const double sink =
                 mha_load_number(mha_query_row(p, &p->sinks, sequence, head, 0), p->sinks.dtype);
             *mha_sink_term(s->at, p, sequence, head, query) =
-                sink == -INFINITY ? 0 : -mha_softmax_rescale(sink, softmax.top) * inverse * delta;
+                sink == -INFINITY ? 0
+                                  : -mha_softmax_rescale(sink, mha_get_real(kernels, tops, lane)) *
+                                        inverse * delta;
         }
     }
 }

@@ -115,27 +115,24 @@ static mha_softmax merge_row(const plan *job, const mha_head *head, int64_t row,
     return whole;
 }
 
-static void merge_chunks(const plan *job, const mha_sweep *sweep) {
-    const mha_problem *p = job->pass->problem;
+/* The sweep's first panel takes the merged rows, a few at a time, as if it had met every key. */
+static void merge_chunks(const plan *job, mha_sweep *sweep) {
+    const mha_kernels *kernels = job->pass->kernels;
     const int64_t rows = mha_head_rows(&sweep->head);
+    mha_panel *panel = mha_sweep_panel(sweep, 0);
     char *outputs = mha_sweep_part(sweep, 0, job->layout.outputs);
+    sweep->row_outputs = true;
     for (int64_t first = 0; first < rows; first += MHA_FEW_ROWS) {
-        mha_panel panel;
-        mha_softmax softmaxes[MHA_FEW_ROWS];
-        double factors[MHA_MAX_LANES];
-        char *start[MHA_FEW_ROWS];
-        mha_panel_init(&panel, &sweep->head, first, mha_min(MHA_FEW_ROWS, rows - first));
-        for (int64_t row = 0; row < panel.rows; row++)
-            softmaxes[row] =
+        mha_panel_init(panel, &sweep->head, first, mha_min(MHA_FEW_ROWS, rows - first));
+        for (int64_t row = 0; row < panel->rows; row++) {
+            const mha_softmax whole =
                 merge_row(job, &sweep->head, first + row,
-                          mha_reals_at(job->pass->kernels, outputs, row * job->partial_stride),
+                          mha_reals_at(kernels, outputs, row * job->partial_stride),
                           sweep->memory + job->merge_factors);
-        mha_finish_rows(factors, &panel, &sweep->head, softmaxes);
-        if (p->value_dim == 0)
-            continue;
-        mha_rows out = mha_panel_rows(start, &panel, &sweep->head, &p->out, p->value_dim);
-        out.scales = factors;
-        job->pass->kernels->store_rows(&out, outputs, job->partial_stride, NULL);
+            mha_set_real(kernels, mha_sweep_part(sweep, 0, job->layout.top), row, whole.top);
+            mha_set_real(kernels, mha_sweep_part(sweep, 0, job->layout.sum), row, whole.sum);
+        }
+        mha_sweep_finish(sweep, 0, NULL);
     }
 }
 

@@ -117,14 +117,8 @@ static void write_weights(const finished *f) {
 static void normalize(const finished *f, const mha_sweep *sweep, int64_t index) {
     const mha_kernels *kernels = f->head->pass->kernels;
     const mha_inspect *job = f->job;
-    double top[MHA_MAX_LANES]; /* room for reals */
-    double inverse[MHA_MAX_LANES];
-    for (int64_t lane = 0; lane < f->panel->lanes; lane++) {
-        const mha_softmax softmax =
-            mha_with_sink(f->head, f->panel->head[lane], mha_sweep_softmax(sweep, index, lane));
-        mha_set_real(kernels, top, lane, softmax.top);
-        mha_set_real(kernels, inverse, lane, mha_softmax_inverse(softmax.sum));
-    }
+    const void *top = mha_sweep_part(sweep, index, job->layout.top);
+    const void *inverse = mha_sweep_part(sweep, index, job->layout.rescale);
     mha_measures measures;
     if (f->statistics)
         mha_measures_start(&measures, &job->request, f->head, f->panel);
@@ -141,7 +135,11 @@ static void normalize(const finished *f, const mha_sweep *sweep, int64_t index) 
 
 static bool finish_outputs(const mha_sweep *sweep, int64_t index, void *argument) {
     const mha_inspect *job = argument;
-    return !job->finishes || mha_sweep_finish(sweep, index, NULL);
+    if (job->finishes)
+        return mha_sweep_finish(sweep, index, NULL);
+    double unused[MHA_MAX_LANES];
+    mha_sweep_close(sweep, index, unused);
+    return true;
 }
 
 static int64_t chosen(const mha_view *list, int64_t index) {

@@ -226,7 +226,8 @@ typedef struct mha_kernels {
 
     /* softmax.h. Paired kernels put the weights in `stacked`, as pack_stacked() would, if given. */
     void (*softmax_step)(const mha_tile *tile, const mha_softmax_state *state, void *stacked);
-    void (*invert_sums)(double *factors, const void *sums, int64_t lanes, double gain);
+    void (*close_softmax)(double *factors, const mha_softmax_state *state, const void *sinks,
+                          int64_t lanes, double gain);
 
     /* gradient.h. The paired one takes only plain tiles, and leaves cells as pack_rows() does. */
     void (*softmax_gradient)(const mha_tile *tile, const mha_problem *problem,

@@ -24,13 +24,17 @@ static char *row_of(const merge *job, const mha_view *view, int64_t index) {
 
 static void merge_row(const merge *job, int64_t index) {
     const mha_kernels *kernels = job->kernels;
+    char *tops[2], *sums[2];
     mha_softmax sides[2];
-    for (int side = 0; side < 2; side++)
-        sides[side] = mha_load_softmax(row_of(job, &job->normalizer[side], index),
-                                       job->normalizer[side].column, kernels->real);
+    for (int side = 0; side < 2; side++) {
+        tops[side] = row_of(job, &job->normalizer[side], index);
+        sums[side] = tops[side] + job->normalizer[side].column;
+        sides[side] = (mha_softmax){mha_get_real(kernels, tops[side], 0),
+                                    mha_get_real(kernels, sums[side], 0)};
+    }
     const mha_softmax both = mha_softmax_merge(sides[0], sides[1]);
-    mha_store_softmax(row_of(job, &job->normalizer[0], index), job->normalizer[0].column,
-                      kernels->real, both);
+    mha_set_real(kernels, tops[0], 0, both.top);
+    mha_set_real(kernels, sums[0], 0, both.sum);
     double shares[2]; /* room for reals */
     for (int side = 0; side < 2; side++)
         mha_set_real(kernels, shares, side,

@@ -340,48 +340,54 @@ bool mha_sweep_store(const mha_sweep *sweep, int64_t index, const mha_rows *rows
     return kernels->store_panel(rows, outputs, mha_sweep_panel(sweep, index)->lanes, NULL);
 }
 
-void mha_finish_rows(double *factors, const mha_panel *panel, const mha_head *head,
-                     const mha_softmax *softmaxes) {
-    const mha_problem *p = head->pass->problem;
-    const double gain = mha_dropout_gain(p->dropout);
-    for (int64_t row = 0; row < panel->rows; row++) {
-        const int64_t query_head = panel->head[row];
-        const int64_t query = panel->query[row];
-        const mha_softmax whole = mha_with_sink(head, query_head, softmaxes[row]);
-        factors[row] = gain * mha_softmax_inverse(whole.sum);
-        if (p->sinks.given)
-            factors[row] *= mha_softmax_rescale(softmaxes[row].top, whole.top);
-        if (p->gates.given)
-            factors[row] *= panel->gate[row];
-        if (p->lse.given)
-            mha_store_number(mha_query_row(p, &p->lse, &head->sequence, query_head, query),
-                             p->lse.dtype, whole.top + log(whole.sum));
-        if (p->normalizer.given)
-            mha_store_softmax(mha_query_row(p, &p->normalizer, &head->sequence, query_head, query),
-                              p->normalizer.column, p->normalizer.dtype, whole);
+void mha_sweep_close(const mha_sweep *sweep, int64_t index, double factors[MHA_MAX_LANES]) {
+    const mha_problem *p = sweep->head.pass->problem;
+    const mha_kernels *kernels = sweep->head.pass->kernels;
+    const mha_panel *panel = mha_sweep_panel(sweep, index);
+    const mha_softmax_state state = state_of(sweep, index);
+    void *sinks = p->sinks.given ? sweep->memory + sweep->layout->spare : NULL;
+    if (sinks) {
+        char *start[MHA_MAX_LANES];
+        const mha_rows logits = mha_panel_rows(start, panel, &sweep->head, &p->sinks, 1);
+        kernels->pack_rows(sinks, 1,
+                           &logits); /* each row overwrites the padding of the one before */
     }
-    for (int64_t lane = panel->rows; lane < panel->lanes; lane++)
-        factors[lane] = 0;
+    kernels->close_softmax(factors, &state, sinks, panel->lanes, mha_dropout_gain(p->dropout));
+    for (int64_t row = 0; p->gates.given && row < panel->rows; row++)
+        factors[row] *= panel->gate[row];
+}
+
+static void store_softmaxes(const mha_sweep *sweep, int64_t index) {
+    const mha_problem *p = sweep->head.pass->problem;
+    const mha_kernels *kernels = sweep->head.pass->kernels;
+    const mha_sweep_layout *at = sweep->layout;
+    const mha_panel *panel = mha_sweep_panel(sweep, index);
+    char *start[MHA_MAX_LANES];
+    if (p->normalizer.given) {
+        const mha_rows rows = mha_panel_rows(start, panel, &sweep->head, &p->normalizer, 2);
+        kernels->store_panel(&rows, mha_sweep_part(sweep, index, at->top),
+                             mha_reals_in(kernels, at->sum - at->top), NULL);
+    }
+    if (p->lse.given) {
+        const mha_rows rows = mha_panel_rows(start, panel, &sweep->head, &p->lse, 1);
+        for (int64_t row = 0; row < rows.count; row++) {
+            const mha_softmax whole = mha_sweep_softmax(sweep, index, row);
+            mha_store_number(mha_row_start(&rows, row), rows.dtype, whole.top + log(whole.sum));
+        }
+    }
 }
 
 bool mha_sweep_finish(const mha_sweep *sweep, int64_t index, void *context) {
     const mha_problem *p = sweep->head.pass->problem;
-    const mha_panel *panel = mha_sweep_panel(sweep, index);
-    double factors[MHA_MAX_LANES];
+    _Alignas(MHA_CACHE_LINE) double factors[MHA_MAX_LANES];
     char *start[MHA_MAX_LANES];
     (void)context;
-    if (p->sinks.given || p->gates.given || p->lse.given || p->normalizer.given) {
-        mha_softmax softmaxes[MHA_MAX_LANES];
-        for (int64_t row = 0; row < panel->rows; row++)
-            softmaxes[row] = mha_sweep_softmax(sweep, index, row);
-        mha_finish_rows(factors, panel, &sweep->head, softmaxes);
-    } else {
-        sweep->head.pass->kernels->invert_sums(factors, state_of(sweep, index).sum, panel->lanes,
-                                               mha_dropout_gain(p->dropout));
-    }
+    mha_sweep_close(sweep, index, factors);
+    store_softmaxes(sweep, index);
     if (!sweep->with_values)
         return true;
-    mha_rows out = mha_panel_rows(start, panel, &sweep->head, &p->out, p->value_dim);
+    mha_rows out =
+        mha_panel_rows(start, mha_sweep_panel(sweep, index), &sweep->head, &p->out, p->value_dim);
     out.scales = factors;
     return mha_sweep_store(sweep, index, &out);
 }

@@ -63,22 +63,11 @@ void mha_sweep_run(mha_sweep *sweep, mha_sweep_result *take, void *context);
 /* Stores a panel's outputs, each row times its scale if `rows` has them. */
 bool mha_sweep_store(const mha_sweep *sweep, int64_t index, const mha_rows *rows);
 
-/* The mha_sweep_result that writes `out`, `lse` and `normalizer`. */
+/* Lets the sinks join a panel's softmaxes, and gives the factors that complete its outputs. The
+ * panel's `rescale` then holds 1 / sum. */
+void mha_sweep_close(const mha_sweep *sweep, int64_t index, double factors[MHA_MAX_LANES]);
+
+/* The mha_sweep_result that closes a panel, and writes `out`, `lse` and `normalizer`. */
 bool mha_sweep_finish(const mha_sweep *sweep, int64_t index, void *context);
-
-/* A row's softmax with its sink, if there is one. */
-MHA_INLINE mha_softmax mha_with_sink(const mha_head *head, int64_t query_head,
-                                     mha_softmax softmax) {
-    const mha_problem *p = head->pass->problem;
-    if (!p->sinks.given)
-        return softmax;
-    const char *logit = mha_query_row(p, &p->sinks, &head->sequence, query_head, 0);
-    return mha_softmax_merge(softmax, (mha_softmax){mha_load_number(logit, p->sinks.dtype), 1});
-}
-
-/* Takes the softmaxes of a panel's rows over all their keys, writes their `lse` and `normalizer`,
- * and gives the factors that complete their outputs. */
-void mha_finish_rows(double *factors, const mha_panel *panel, const mha_head *head,
-                     const mha_softmax *softmaxes);
 
 #endif

@@ -124,14 +124,27 @@ static void softmax_step(const mha_tile *tile, const mha_softmax_state *state, v
 }
 
 #if !PAIRED
-/* gain / sum, or 0 for a row that sees nothing. In doubles, for the bits of mha_finish_rows(). */
-static void invert_sums(double *factors, const void *sums, int64_t lanes, double gain) {
+/* Lets the sinks join, if there are any, and leaves 1 / sum in `rescale`. `factors` complete the
+ * outputs, whose terms still count from the top of the keys alone. */
+static void close_softmax(double *factors, const mha_softmax_state *state, const void *sinks,
+                          int64_t lanes, double gain) {
     for (int64_t lane = 0; lane < lanes; lane += LANES) {
-        const vec sum = vec_load((const real *)sums + lane);
-        const doubles divisor =
-            __builtin_convertvector(vec_select(sum == 0, vec_splat(INFINITY), sum), doubles);
-        const doubles result = gain * (1 / divisor);
-        memcpy(factors + lane, &result, sizeof result);
+        real *top = (real *)state->top + lane, *sum = (real *)state->sum + lane;
+        const mha_softmax keys = {vec_load(top), vec_load(sum)};
+        mha_softmax whole = keys;
+        vec share = vec_splat((real)gain);
+        if (sinks) {
+            whole = mha_softmax_merge(
+                keys, (mha_softmax){vec_load((const real *)sinks + lane), vec_splat(1)});
+            share *= mha_softmax_rescale(keys.top, whole.top);
+        }
+        const vec inverse = mha_softmax_inverse(whole.sum);
+        /* Among zeros of both signs, which one comes out on top depends on the path. */
+        vec_store(top, whole.top + 0);
+        vec_store(sum, whole.sum);
+        vec_store((real *)state->rescale + lane, inverse);
+        const doubles wide = __builtin_convertvector(share * inverse, doubles);
+        memcpy(factors + lane, &wide, sizeof wide);
     }
 }
 #endif

@@ -41,7 +41,7 @@ const mha_kernels KERNELS = {
 #if !PAIRED
     .add_rows = add_rows,
     .dot_rows = dot_rows,
-    .invert_sums = invert_sums,
+    .close_softmax = close_softmax,
     .apply_rules = apply_rules,
     .drop = drop,
     .multiply_elements = multiply_elements,
