@@ -19,13 +19,25 @@ static int64_t even_size(int64_t total, int64_t blocks, int64_t unit) {
     return mha_max(mha_round_up(mha_ceil_div(total, mha_max(blocks, 1)), unit), unit);
 }
 
+/* How many tokens, or runs of their depth, fit in so many bytes, given the other number. */
+static int64_t fit_in(const plan *at, int64_t bytes, int64_t other) {
+    return bytes / (mha_max(other, 1) * MHA_RUN_CELLS * at->products->real_size);
+}
+
+/* If all the depth is packed, no sums wait in L2. With 64-byte vectors that is 1 MB or more. */
+static int64_t bytes_for_all_depth(const plan *at) {
+    return at->products->vector * at->products->real_size >= 64 ? 2 * PACKED_BYTES : PACKED_BYTES;
+}
+
 /* Few enough tokens to pack all their depth, if that leaves enough; otherwise many. */
-static int64_t most_tokens(const plan *at, int64_t depth) {
-    const int64_t bytes = mha_ceil_div(depth, at->run) * MHA_RUN_CELLS * at->products->real_size;
-    const int64_t fit =
-        PACKED_BYTES / mha_max(bytes, 1) / at->products->panel * at->products->panel;
-    return at->job->terms == 1 && fit >= LEAST_TOKENS ? mha_min(fit, MHA_MOST_TOKENS)
-                                                      : MHA_MOST_TOKENS;
+static int64_t most_tokens(const plan *at, int64_t steps) {
+    for (int64_t bytes = PACKED_BYTES; at->job->terms == 1 && bytes <= bytes_for_all_depth(at);
+         bytes *= 2) {
+        const int64_t fit = fit_in(at, bytes, steps) / at->products->panel * at->products->panel;
+        if (fit >= LEAST_TOKENS)
+            return mha_min(fit, MHA_MOST_TOKENS);
+    }
+    return MHA_MOST_TOKENS;
 }
 
 /* Halves the blocks until every worker has several. */
@@ -34,16 +46,17 @@ static void divide(plan *at, int64_t features, int64_t depth) {
     /* Part of a panel must not be a single vector, which is slow. */
     const int64_t unit = panel > 2 * at->products->vector ? at->products->vector : panel;
     const int64_t steps = mha_ceil_div(depth, at->run);
-    int64_t token_blocks = mha_ceil_div(at->panel_tokens, most_tokens(at, depth));
+    int64_t token_blocks = mha_ceil_div(at->panel_tokens, most_tokens(at, steps));
     int64_t feature_blocks = mha_ceil_div(features, MOST_FEATURES);
     for (;;) {
         at->task_tokens = even_size(at->panel_tokens, token_blocks, unit);
         const int64_t lanes =
             at->first_quad ? mha_round_up(at->task_tokens, panel) : at->panel_tokens;
-        const int64_t fit =
-            PACKED_BYTES / (mha_max(lanes, 1) * MHA_RUN_CELLS * at->products->real_size);
-        at->packed_depth =
-            mha_clamp(steps, 1, at->panel_tokens ? mha_max(fit, 1) : MHA_MAX_EXTENT) * at->run;
+        const bool fits =
+            !at->panel_tokens ||
+            (at->job->terms == 1 && steps <= fit_in(at, bytes_for_all_depth(at), lanes));
+        const int64_t packed_steps = fits ? steps : mha_min(steps, fit_in(at, PACKED_BYTES, lanes));
+        at->packed_depth = mha_max(packed_steps, 1) * at->run;
         at->packs_once = at->packed_depth >= depth && at->job->terms == 1;
         /* Small tasks end together, but each repeats the packing unless it can stay. */
         const int64_t wanted =
