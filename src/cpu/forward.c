@@ -5,8 +5,6 @@
 #include "base/memory.h"
 #include "base/status.h"
 
-#define MOST_TASK_ROWS 256
-
 typedef mha_forward plan;
 
 double mha_sequence_work(const mha_problem *problem, const mha_sequence *sequence) {
@@ -32,14 +30,13 @@ int64_t mha_rows_a_task(int64_t rows, int64_t width, int64_t most, int64_t units
 
 /* The chunks of keys that a sequence is split into, as a range of chunk numbers; maybe none. */
 static mha_range chunks_of(const mha_pass *pass, const mha_sequence *s) {
-    const mha_problem *p = pass->problem;
-    if (s->queries == 0 || s->queries * p->group > MHA_SPLIT_ROWS ||
-        s->valid_keys <= MHA_SPLIT_KEYS)
+    const int64_t size = mha_chunk_keys(pass->problem, s->queries, s->valid_keys);
+    if (size == 0)
         return (mha_range){0, 0};
     const mha_range keys = mha_keys_in_use(pass, s);
     if (mha_range_is_empty(keys))
         return (mha_range){0, 0};
-    return (mha_range){keys.begin / MHA_SPLIT_KEYS, mha_ceil_div(keys.end, MHA_SPLIT_KEYS)};
+    return (mha_range){keys.begin / size, mha_ceil_div(keys.end, size)};
 }
 
 static mha_sweep sweep_for(const plan *job, int64_t unit, int worker) {
@@ -151,9 +148,10 @@ static void run_part(void *argument, int64_t task, int worker) {
         mha_sweep_rows(&sweep, first, sweep.by_row ? rows : mha_min(job->task_rows, rows - first));
         mha_sweep_run(&sweep, mha_sweep_finish, NULL);
     } else if (part < chunks) {
-        const int64_t begin =
-            (job->chunks[sweep.head.sequence.index].begin + part) * MHA_SPLIT_KEYS;
-        sweep.keys = (mha_range){begin, mha_min(begin + MHA_SPLIT_KEYS, sweep.keys.end)};
+        const mha_sequence *s = &sweep.head.sequence;
+        const int64_t size = mha_chunk_keys(job->pass->problem, s->queries, s->valid_keys);
+        sweep.keys =
+            mha_range_from((job->chunks[s->index].begin + part) * size, size, s->valid_keys);
         mha_sweep_rows(&sweep, 0, rows);
         mha_sweep_run(&sweep, chunks == 1 ? mha_sweep_finish : keep_partial,
                       &(chunk_task){job, part});
@@ -174,7 +172,7 @@ typedef struct survey {
 static survey survey_sequences(const plan *job) {
     const mha_problem *p = job->pass->problem;
     const bool alike = !p->q_starts.given && !p->kv_lens.given && !p->q_offsets.given &&
-                       (p->keys <= MHA_SPLIT_KEYS || p->queries * p->group > MHA_SPLIT_ROWS);
+                       !mha_chunk_keys(p, p->queries, p->keys);
     survey all = {0};
     for (int64_t index = 0; index < (alike ? 1 : p->batch.count); index++) {
         const mha_sequence s = mha_sequence_at(p, index);
@@ -234,7 +232,7 @@ mha_status mha_forward_prepare(mha_forward *job, const mha_pass *pass) {
 
     /* A task's queries and outputs should stay in L2. */
     const int64_t row_bytes = (p->dim + p->value_dim) * pass->kernels->real_size;
-    const int64_t most_rows = mha_clamp((INT64_C(384) << 10) / row_bytes, 64, MOST_TASK_ROWS);
+    const int64_t most_rows = mha_clamp((INT64_C(384) << 10) / row_bytes, 64, MHA_MOST_TASK_ROWS);
     job->task_rows =
         mha_rows_a_task(all.unsplit_rows, pass->panel_rows, most_rows, units, job->team.workers);
     job->parts = mha_max(mha_ceil_div(all.unsplit_rows, job->task_rows), all.chunks);

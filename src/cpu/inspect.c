@@ -243,8 +243,7 @@ mha_status mha_inspect_prepare(mha_inspect *job, const mha_pass *pass) {
             rows = mha_max(rows, s.queries * p->group);
         keys = mha_max(keys, s.valid_keys);
         work += mha_sequence_work(p, &s);
-        job->finishes &= s.queries * p->group > MHA_SPLIT_ROWS ||
-                         (!mha_has_few_rows(pass, &s) && s.valid_keys <= MHA_SPLIT_KEYS);
+        job->finishes &= !mha_has_few_rows(pass, &s) && !mha_chunk_keys(p, s.queries, s.valid_keys);
     }
     job->units = r->chooses ? r->head_count : p->kv_heads;
     const int64_t units = mha_size_product(p->batch.count, job->units);

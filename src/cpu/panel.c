@@ -26,7 +26,8 @@ mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem, bool inspec
     pass->hides_pairs =
         problem->mask.given || problem->left < MHA_UNLIMITED || problem->right < MHA_UNLIMITED;
     /* Few rows would not repay the check, and inspection counts faint keys as visible. */
-    const bool may_estimate = !inspects && problem->queries * problem->group > MHA_SPLIT_ROWS;
+    const bool may_estimate = !inspects && problem->queries * problem->group > MHA_MAX_LANES &&
+                              !mha_chunk_keys(problem, problem->queries, problem->keys);
     MHA_TRY(mha_index_mask(&pass->mask, problem, pass->kernels, may_estimate));
     pass->panel_rows =
         has_short_slants(pass) ? mha_min(pass->kernels->panel, 32) : pass->kernels->panel;

@@ -138,6 +138,13 @@ TEST(one_query_over_a_long_context_uses_every_thread) {
     CHECK(pool->workers == 16 && pool->tasks >= 16);
 }
 
+TEST(many_heads_on_one_kv_head_use_every_thread) {
+    const problem p = constant_problem(128, 1, 16384, 8);
+    const pool_usage *pool = use_shuffling_pool();
+    run_forward(&p, 0);
+    CHECK(pool->workers == 16 && pool->tasks >= 16);
+}
+
 TEST(backward_with_one_kv_head_uses_every_thread) {
     problem p = constant_problem(1, 1024, 1024, 4);
     p.options.causal = true;

@@ -42,7 +42,7 @@ static void draw_lengths(problem *p) {
         p->keys = one_in(2) ? random_between(1, 600) : near(PICK(512, 1024, 1536, 2048, 4096));
         break;
     default: /* few rows over a context that is split */
-        p->queries = random_between(1, 66 / group);
+        p->queries = random_between(1, PICK(66, 66, 260) / group);
         p->keys = one_in(2) ? random_between(500, 2600) : near(PICK(512, 1024, 2048));
     }
     p->kv_heads = PICK(1, 1, 2, 3);
