@@ -5,6 +5,8 @@
 #include "base/memory.h"
 #include "base/status.h"
 
+#define MOST_TASK_ROWS 256
+
 typedef mha_forward plan;
 
 double mha_sequence_work(const mha_problem *problem, const mha_sequence *sequence) {
@@ -68,7 +70,7 @@ static char *partial_output(const plan *job, int64_t index) {
 
 typedef struct chunk_task {
     const plan *job;
-    int64_t chunk;
+    int64_t chunk, first_row;
 } chunk_task;
 
 static bool keep_partial(const mha_sweep *sweep, int64_t index, void *context) {
@@ -76,8 +78,8 @@ static bool keep_partial(const mha_sweep *sweep, int64_t index, void *context) {
     const plan *job = task->job;
     const mha_kernels *kernels = job->pass->kernels;
     const int64_t rows = mha_sweep_panel(sweep, index)->rows;
-    const int64_t first =
-        partial_index(job, &sweep->head, task->chunk, index * job->pass->panel_rows);
+    const int64_t first = partial_index(job, &sweep->head, task->chunk,
+                                        task->first_row + index * job->pass->panel_rows);
     for (int64_t row = 0; row < rows; row++)
         job->partial_softmaxes[first + row] = mha_sweep_softmax(sweep, index, row);
     const mha_rows outputs =
@@ -113,14 +115,13 @@ static mha_softmax merge_row(const plan *job, const mha_head *head, int64_t row,
 }
 
 /* The sweep's first panel takes the merged rows, a few at a time, as if it had met every key. */
-static void merge_chunks(const plan *job, mha_sweep *sweep) {
+static void merge_chunks(const plan *job, mha_sweep *sweep, mha_range rows) {
     const mha_kernels *kernels = job->pass->kernels;
-    const int64_t rows = mha_head_rows(&sweep->head);
     mha_panel *panel = mha_sweep_panel(sweep, 0);
     char *outputs = mha_sweep_part(sweep, 0, job->layout.outputs);
     sweep->row_outputs = true;
-    for (int64_t first = 0; first < rows; first += MHA_FEW_ROWS) {
-        mha_panel_init(panel, &sweep->head, first, mha_min(MHA_FEW_ROWS, rows - first));
+    for (int64_t first = rows.begin; first < rows.end; first += MHA_FEW_ROWS) {
+        mha_panel_init(panel, &sweep->head, first, mha_min(MHA_FEW_ROWS, rows.end - first));
         for (int64_t row = 0; row < panel->rows; row++) {
             const mha_softmax whole =
                 merge_row(job, &sweep->head, first + row,
@@ -133,32 +134,38 @@ static void merge_chunks(const plan *job, mha_sweep *sweep) {
     }
 }
 
+static void run_chunk(const plan *job, mha_sweep *sweep, int64_t chunk, mha_range rows,
+                      atomic_int *done) {
+    const mha_sequence *s = &sweep->head.sequence;
+    const int64_t chunks = chunk_count(job, &sweep->head);
+    const int64_t size = mha_chunk_keys(job->pass->problem, s->queries, s->valid_keys);
+    sweep->keys = mha_range_from((job->chunks[s->index].begin + chunk) * size, size, s->valid_keys);
+    mha_sweep_run(sweep, chunks == 1 ? mha_sweep_finish : keep_partial,
+                  &(chunk_task){job, chunk, rows.begin});
+    /* Whoever finishes the last chunk of these rows merges them all, which saves a second loop. */
+    if (chunks > 1 && atomic_fetch_add(done, 1) == chunks - 1)
+        merge_chunks(job, sweep, rows);
+}
+
 static void run_part(void *argument, int64_t task, int worker) {
     const plan *job = argument;
     const mha_task_place place = mha_place_task(task, job->parts, job->units_in_turn);
-    const int64_t unit = place.unit, part = place.part;
-    mha_sweep sweep = sweep_for(job, unit, worker);
-    const int64_t rows = mha_head_rows(&sweep.head);
+    mha_sweep sweep = sweep_for(job, place.unit, worker);
+    const int64_t head_rows = mha_head_rows(&sweep.head);
     const int64_t chunks = chunk_count(job, &sweep.head);
-    if (chunks == 0) {
-        /* Under a causal mask the last rows are the heaviest, so they go first. */
-        const int64_t first = (job->parts - 1 - part) * job->task_rows;
-        if (first >= rows || (sweep.by_row && first > 0))
-            return;
-        mha_sweep_rows(&sweep, first, sweep.by_row ? rows : mha_min(job->task_rows, rows - first));
+    const mha_row_blocks blocks = chunks ? job->split : job->unsplit;
+    const int64_t chunk = chunks ? place.part / blocks.count : 0;
+    /* Under a causal mask the last rows are the heaviest, so they go first. */
+    const int64_t block = (chunk + 1) * blocks.count - 1 - place.part;
+    const int64_t size = sweep.by_row ? head_rows : blocks.rows;
+    const mha_range rows = mha_range_from(block * size, size, head_rows);
+    if (block < 0 || mha_range_is_empty(rows) || (chunks && chunk >= chunks))
+        return;
+    mha_sweep_rows(&sweep, rows.begin, mha_range_length(rows));
+    if (chunks)
+        run_chunk(job, &sweep, chunk, rows, &job->chunks_done[place.unit * blocks.count + block]);
+    else
         mha_sweep_run(&sweep, mha_sweep_finish, NULL);
-    } else if (part < chunks) {
-        const mha_sequence *s = &sweep.head.sequence;
-        const int64_t size = mha_chunk_keys(job->pass->problem, s->queries, s->valid_keys);
-        sweep.keys =
-            mha_range_from((job->chunks[s->index].begin + part) * size, size, s->valid_keys);
-        mha_sweep_rows(&sweep, 0, rows);
-        mha_sweep_run(&sweep, chunks == 1 ? mha_sweep_finish : keep_partial,
-                      &(chunk_task){job, part});
-        /* Whoever finishes a head's last chunk merges them all, which saves a second loop. */
-        if (chunks > 1 && atomic_fetch_add(&job->chunks_done[unit], 1) == chunks - 1)
-            merge_chunks(job, &sweep);
-    }
 }
 
 /* The sizes of a call, over all its sequences. */
@@ -196,8 +203,9 @@ static survey survey_sequences(const plan *job) {
 static mha_status allocate(plan *job, const survey *all) {
     const mha_kernels *kernels = job->pass->kernels;
     const int64_t sequences = all->chunks ? job->pass->problem->batch.count : 0;
-    job->layout = mha_sweep_layout_for(
-        job->pass, mha_ceil_div(mha_max(job->task_rows, all->split_rows), job->pass->panel_rows));
+    job->layout =
+        mha_sweep_layout_for(job->pass, mha_ceil_div(mha_max(job->unsplit.rows, job->split.rows),
+                                                     job->pass->panel_rows));
     job->partial_stride = mha_whole_vectors(kernels, job->pass->problem->value_dim);
     job->merge_factors = mha_reserve(&job->layout.bytes, all->chunks, kernels->real_size);
     int64_t bytes = 0;
@@ -205,7 +213,8 @@ static mha_status allocate(plan *job, const survey *all) {
     const int64_t chunks = mha_reserve(&bytes, sequences, sizeof(mha_range));
     const int64_t firsts = mha_reserve(&bytes, sequences, sizeof(int64_t));
     const int64_t done =
-        mha_reserve(&bytes, sequences * job->pass->problem->kv_heads, sizeof *job->chunks_done);
+        mha_reserve(&bytes, sequences * job->pass->problem->kv_heads * job->split.count,
+                    sizeof *job->chunks_done);
     const int64_t softmaxes = mha_reserve(&bytes, all->partials, sizeof(mha_softmax));
     const int64_t outputs =
         mha_reserve(&bytes, all->partials, job->partial_stride * kernels->real_size);
@@ -221,6 +230,17 @@ static mha_status allocate(plan *job, const survey *all) {
     return MHA_OK;
 }
 
+/* Blocks for `rows` that occur so many `times`, in KV heads and their chunks. */
+static mha_row_blocks blocks_for(const plan *job, int64_t rows, int64_t times) {
+    const mha_pass *pass = job->pass;
+    /* A task's queries and outputs should stay in L2. */
+    const int64_t row_bytes =
+        (pass->problem->dim + pass->problem->value_dim) * pass->kernels->real_size;
+    const int64_t most = mha_clamp((INT64_C(384) << 10) / row_bytes, 64, MOST_TASK_ROWS);
+    const int64_t size = mha_rows_a_task(rows, pass->panel_rows, most, times, job->team.workers);
+    return (mha_row_blocks){mha_ceil_div(rows, size), size};
+}
+
 mha_status mha_forward_prepare(mha_forward *job, const mha_pass *pass) {
     const mha_problem *p = pass->problem;
     const int64_t units = mha_size_product(p->batch.count, p->kv_heads);
@@ -229,13 +249,10 @@ mha_status mha_forward_prepare(mha_forward *job, const mha_pass *pass) {
         return MHA_OK;
     const survey all = survey_sequences(job);
     job->team = mha_team_for(p->threads, all.work);
-
-    /* A task's queries and outputs should stay in L2. */
-    const int64_t row_bytes = (p->dim + p->value_dim) * pass->kernels->real_size;
-    const int64_t most_rows = mha_clamp((INT64_C(384) << 10) / row_bytes, 64, MHA_MOST_TASK_ROWS);
-    job->task_rows =
-        mha_rows_a_task(all.unsplit_rows, pass->panel_rows, most_rows, units, job->team.workers);
-    job->parts = mha_max(mha_ceil_div(all.unsplit_rows, job->task_rows), all.chunks);
+    job->unsplit = blocks_for(job, all.unsplit_rows, units);
+    if (all.chunks)
+        job->split = blocks_for(job, all.split_rows, mha_size_product(units, all.chunks));
+    job->parts = mha_max(job->unsplit.count, job->split.count * all.chunks);
     job->tasks = mha_size_product(units, job->parts);
     job->team = mha_team_limit(job->team, job->tasks);
     job->team.heavy_first = mha_heavy_parts_first(pass, units, job->team.workers);
@@ -247,7 +264,7 @@ mha_status mha_forward_prepare(mha_forward *job, const mha_pass *pass) {
 
 void mha_forward_run(mha_forward *job) {
     const mha_problem *p = job->pass->problem;
-    for (int64_t unit = 0; job->chunks_done && unit < p->batch.count * p->kv_heads; unit++)
-        atomic_init(&job->chunks_done[unit], 0);
+    for (int64_t i = 0; i < p->batch.count * p->kv_heads * job->split.count; i++)
+        atomic_init(&job->chunks_done[i], 0);
     mha_parallel(job->team, job->tasks, run_part, job);
 }

@@ -7,17 +7,22 @@
 #include "cpu/sweep.h"
 #include "cpu/threads.h"
 
+typedef struct mha_row_blocks {
+    int64_t count, rows;
+} mha_row_blocks;
+
 typedef struct mha_forward {
     const mha_pass *pass;
     mha_sweep_layout layout;
     mha_team team;
-    int64_t tasks, task_rows;
-    int64_t parts; /* tasks for each KV head: blocks of rows, or chunks of keys */
+    int64_t tasks;
+    mha_row_blocks unsplit, split; /* of a KV head whose keys are whole, or in chunks */
+    int64_t parts;                 /* tasks for each KV head: its blocks in each of its chunks */
     int64_t units_in_turn;
     char *workers;
 
     /* The results of chunks, which wait for their merge. */
-    atomic_int *chunks_done; /* for each KV head of each sequence */
+    atomic_int *chunks_done; /* for each block of each KV head of each sequence */
     mha_range *chunks;       /* for each sequence */
     int64_t *first_partial;  /* for each sequence; they lie as [kv_head][chunk][row] from there */
     mha_softmax *partial_softmaxes;

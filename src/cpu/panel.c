@@ -1,8 +1,8 @@
 #include "cpu/panel.h"
 
 #include "attention/dropout.h"
-#include "base/memory.h"
 #include "base/status.h"
+#include "cpu/threads.h"
 
 /* Along a slanted edge, a panel wastes half its width in keys for each row. That matters if rows
  * see few keys, as the middle one tells. */
@@ -17,6 +17,15 @@ static bool has_short_slants(const mha_pass *pass) {
     return middle->end - middle->begin < mha_min(few, p->keys * 3 / 4);
 }
 
+/* Whether whole panels would be too few for the threads. */
+static bool lacks_panels(const mha_problem *p) {
+    const int64_t chunk = mha_chunk_keys(p, p->queries, p->keys);
+    const double panels = (double)p->batch.count * (double)p->kv_heads *
+                          (double)mha_ceil_div(p->queries * p->group, MHA_MAX_LANES) *
+                          (double)(chunk ? mha_ceil_div(p->keys, chunk) : 1);
+    return panels < mha_team_for(p->threads, 0).threads;
+}
+
 mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem, bool inspects) {
     pass->problem = problem;
     MHA_TRY(mha_kernels_for(problem->dtype, &pass->products));
@@ -29,8 +38,9 @@ mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem, bool inspec
     const bool may_estimate = !inspects && problem->queries * problem->group > MHA_MAX_LANES &&
                               !mha_chunk_keys(problem, problem->queries, problem->keys);
     MHA_TRY(mha_index_mask(&pass->mask, problem, pass->kernels, may_estimate));
-    pass->panel_rows =
-        has_short_slants(pass) ? mha_min(pass->kernels->panel, 32) : pass->kernels->panel;
+    /* The sums of statistics start where a panel's keys do, so threads must not decide there. */
+    const bool narrows = has_short_slants(pass) || (!inspects && lacks_panels(problem));
+    pass->panel_rows = narrows ? mha_min(pass->kernels->panel, 32) : pass->kernels->panel;
     /* A tile's keys and values should be few enough to fetch ahead. */
     const int64_t width = problem->dim + problem->value_dim;
     if (pass->products->paired)

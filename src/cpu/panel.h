@@ -5,19 +5,16 @@
 #ifndef MHA_CPU_PANEL_H
 #define MHA_CPU_PANEL_H
 
+#include "base/memory.h"
 #include "cpu/mask.h"
-
-#define MHA_MOST_TASK_ROWS 256
 
 /* A sequence with few rows cannot occupy many cores, so its keys are split instead: into chunks of
  * this many, or not at all if it is 0. The choice rests on the sequence alone, never on threads or
  * batch, which keeps the bits fixed. */
 MHA_INLINE int64_t mha_chunk_keys(const mha_problem *p, int64_t queries, int64_t keys) {
     const int64_t rows = queries * p->group;
-    /* Each chunk leaves its rows to be merged, so more rows need longer chunks and a good reason.
-     */
-    const bool fills_few_panels = rows <= MHA_MOST_TASK_ROWS && rows * p->kv_heads <= 512;
-    const int64_t chunk = rows <= MHA_MAX_LANES ? 512 : fills_few_panels ? 1024 : 0;
+    /* Each chunk leaves its rows to be merged, so more rows need longer chunks. */
+    const int64_t chunk = rows <= 64 ? 512 : mha_size_product(rows, p->kv_heads) <= 512 ? 1024 : 0;
     return keys > chunk ? chunk : 0;
 }
 
