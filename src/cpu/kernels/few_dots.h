@@ -16,7 +16,7 @@ typedef struct dotting {
     const mha_rows *rows;
     int format;
     int64_t ahead;
-    bool in_streams;
+    bool fetches_ends, in_streams;
     int64_t turns;  /* that are worth taking */
     int64_t groups; /* this one, and others like it further down the streams */
     int64_t index[GROUP_ROWS];
@@ -74,8 +74,6 @@ MHA_INLINE void dots_step(dots_block *b, dots_shape shape, const dots_walk *w, i
                           bool whole, int format) {
     if (w->ahead && starts_line(column, format))
         fetch_block(b, shape, column, w->ahead, format);
-    if (w->ahead && !whole) /* a row that is no whole lines may end in one more */
-        fetch_block(b, shape, w->rows.columns - 1, w->ahead, format);
     const real *a = w->a + (uint64_t)column / CELL_ELEMENTS;
     vec cells[MOST_ROWS_A_PASS], x[STREAMS];
     /* The shorter side of the block stays in registers while the longer one passes by. */
@@ -103,6 +101,8 @@ MHA_INLINE void dot_block(dots_block *b, dots_shape shape, const dotting *d, con
         dots_step(b, shape, w, column, true, format);
     if (column < w->rows.columns)
         dots_step(b, shape, w, column, false, format);
+    if (d->fetches_ends)
+        fetch_block(b, shape, w->rows.columns - 1, w->ahead, format);
 }
 
 /* Takes a group's results for one row of a from the order of reading to their places. */
@@ -201,6 +201,7 @@ static void few_dots(void *c, int64_t c_stride, const void *a, int64_t a_stride,
     d.scale = (real)scale;
     d.rows = rows;
     d.format = format_of(rows);
+    d.fetches_ends = ends_need_fetching(rows);
     d.in_streams = rows->count > FEW_TO_STREAM;
     d.turns = GROUP_ROWS;
     const int64_t ahead = fetching_helps(rows, a_rows) ? fetch_distance(rows, a_rows) : 0;

@@ -37,6 +37,12 @@ MHA_INLINE int64_t fetch_distance(const mha_rows *rows, int64_t a_rows) {
     return bytes <= 1024 ? mha_round_up(count, STREAM_ROWS) * rows->stride : 1024;
 }
 
+/* A row that lies apart from the next may end in a line in which none of its vectors starts. */
+MHA_INLINE bool ends_need_fetching(const mha_rows *rows) {
+    const int64_t bytes = rows->columns * rows->step;
+    return rows->stride != bytes && ((intptr_t)rows->first | rows->stride | bytes) & 63;
+}
+
 MHA_INLINE bool starts_line(int64_t column, int format) {
     if (format == SCATTERED)
         return false;

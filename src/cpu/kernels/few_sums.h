@@ -14,7 +14,7 @@ typedef struct summing {
     int64_t c_stride, a_stride;
     const mha_rows *rows;
     int format;
-    bool guarded;
+    bool guarded, fetches_ends;
     int64_t ahead;
     int64_t cells; /* whole ones; the group's last row may come after them, alone */
     bool has_odd_row;
@@ -68,6 +68,13 @@ typedef struct column_block {
     bool cut, guarded;
 } column_block;
 
+MHA_INLINE void fetch_cell(row_ref upper, row_ref lower, int64_t column, int64_t ahead,
+                           int format) {
+    fetch_past(upper.start, column, ahead, format);
+    if (PAIRED)
+        fetch_past(lower.start, column, ahead, format);
+}
+
 /* Adds the terms of one cell of a: a row, or two. `rest` is the rows from the block's first column
  * on. */
 MHA_INLINE void sums_step(vec sums[MOST_SUMS], const summing *s, const mha_rows *rest, int a_rows,
@@ -80,16 +87,14 @@ MHA_INLINE void sums_step(vec sums[MOST_SUMS], const summing *s, const mha_rows 
     UNROLLED
     for (int64_t i = 0; i < a_rows; i++)
         weights[i] = vec_broadcast(cells + i * s->a_stride);
+    if (s->fetches_ends && rest->columns <= (int64_t)block.vectors * LANES)
+        fetch_cell(upper, lower, rest->columns - 1, s->ahead, format);
     vec x[CELL_ELEMENTS];
     UNROLLED
     for (int64_t j = 0; j < block.vectors; j++) {
         const bool whole = !block.cut || j + 1 < block.vectors;
-        if (!whole || starts_line(j * LANES, format)) {
-            const int64_t fetched = whole ? j * LANES : rest->columns - 1;
-            fetch_past(upper.start, fetched, s->ahead, format);
-            if (PAIRED)
-                fetch_past(lower.start, fetched, s->ahead, format);
-        }
+        if (starts_line(j * LANES, format))
+            fetch_cell(upper, lower, j * LANES, s->ahead, format);
         if ((j | 1) >= block.vectors - block.cut || !has_lower)
             x[j % CELL_ELEMENTS] = load_stacked_cells(rest, upper, has_lower ? &lower : NULL,
                                                       j * LANES, whole, format);
@@ -193,6 +198,7 @@ static void few_sums(void *c, int64_t c_stride, const void *a, int64_t a_stride,
     s.rows = rows;
     s.format = format_of(rows);
     s.guarded = guarded;
+    s.fetches_ends = ends_need_fetching(rows);
     s.cells = 0;
     s.ahead = fetch_distance(rows, a_rows);
     const int64_t length = stream_length(rows->count);
