@@ -158,7 +158,8 @@ static void run_part(void *argument, int64_t task, int worker) {
     /* Under a causal mask the last rows are the heaviest, so they go first. */
     const int64_t block = (chunk + 1) * blocks.count - 1 - place.part;
     const int64_t size = sweep.by_row ? head_rows : blocks.rows;
-    const mha_range rows = mha_range_from(block * size, size, head_rows);
+    const int64_t origin = chunks || sweep.by_row ? 0 : mha_panel_origin(&sweep.head);
+    const mha_range rows = mha_range_from(origin + block * size, size, head_rows);
     if (block < 0 || mha_range_is_empty(rows) || (chunks && chunk >= chunks))
         return;
     mha_sweep_rows(&sweep, rows.begin, mha_range_length(rows));

@@ -75,6 +75,26 @@ mha_range mha_keys_in_use(const mha_pass *pass, const mha_sequence *s) {
     return mha_range_overlap(keys, shown);
 }
 
+static int64_t keys_of_query(const mha_head *head, int64_t query) {
+    const mha_pass *pass = head->pass;
+    const mha_sequence *s = &head->sequence;
+    mha_range keys = mha_visible_keys(pass->problem, s, query);
+    if (pass->mask.trims)
+        keys = mha_range_overlap(
+            keys,
+            mha_mask_row_keys(
+                mha_mask_row_at(&pass->mask, s, head->kv_head * pass->problem->group, query), s));
+    return mha_range_length(keys);
+}
+
+int64_t mha_panel_origin(const mha_head *head) {
+    const int64_t rows = mha_head_rows(head), width = head->pass->panel_rows;
+    if (rows <= width || !head->pass->hides_pairs ||
+        2 * keys_of_query(head, 0) >= keys_of_query(head, head->sequence.queries - 1))
+        return 0;
+    return rows - mha_round_up(rows, width);
+}
+
 void mha_panel_init(mha_panel *panel, const mha_head *head, int64_t first, int64_t rows) {
     const int32_t group = (int32_t)head->pass->problem->group;
     const int32_t first_head = (int32_t)head->kv_head * group;

@@ -60,6 +60,10 @@ MHA_INLINE bool mha_has_few_rows(const mha_pass *pass, const mha_sequence *s) {
     return s->queries * p->group <= (copies ? MHA_FEW_ROWS : 6);
 }
 
+/* Where the grid of panels starts. If later rows see far more keys, it starts before row 0, so that
+ * the panel with empty lanes is the first, which has the least to do. */
+int64_t mha_panel_origin(const mha_head *head);
+
 /* Describes the `rows` rows from `first` on. */
 void mha_panel_init(mha_panel *panel, const mha_head *head, int64_t first, int64_t rows);
 

@@ -32,9 +32,11 @@ mha_sweep_layout mha_sweep_layout_for(const mha_pass *pass, int64_t panels) {
 void mha_sweep_rows(mha_sweep *sweep, int64_t first, int64_t count) {
     const int64_t width = sweep->by_row ? MHA_FEW_ROWS : sweep->head.pass->panel_rows;
     sweep->panel_count = 0;
-    for (int64_t row = 0; row < count; row += width)
-        mha_panel_init(mha_sweep_panel(sweep, sweep->panel_count++), &sweep->head, first + row,
-                       mha_min(width, count - row));
+    for (int64_t row = first; row < first + count; row += width) {
+        const int64_t begin = mha_max(row, 0);
+        mha_panel_init(mha_sweep_panel(sweep, sweep->panel_count++), &sweep->head, begin,
+                       mha_min(row + width, first + count) - begin);
+    }
 }
 
 static mha_softmax_state state_of(const mha_sweep *sweep, int64_t index) {

@@ -50,7 +50,7 @@ MHA_INLINE mha_softmax mha_sweep_softmax(const mha_sweep *sweep, int64_t index, 
         mha_get_real(kernels, mha_sweep_part(sweep, index, sweep->layout->sum), row)};
 }
 
-/* Divides the rows [first, first + count) into panels. */
+/* Divides the rows [first, first + count) into panels. Those before row 0 are left out. */
 void mha_sweep_rows(mha_sweep *sweep, int64_t first, int64_t count);
 
 /* Takes a panel's results when its sweep is done, and returns whether they were all finite. */
