@@ -228,7 +228,8 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
                      .keys = keys,
                      .careful = sweep->careful};
     const int64_t skipped = keys.begin - shared->span.begin;
-    const bool reused = sweep->panel_count >= 4;
+    /* The widest kernels do so much with each key that its way from L2 does not matter. */
+    const bool reused = sweep->panel_count >= 4 && pass->kernels->panel < MHA_MAX_LANES;
     const bool loads = !shared->ready;
     char *queries = mha_sweep_part(sweep, index, at->queries);
 
