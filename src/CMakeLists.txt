@@ -23,9 +23,9 @@ mha_add_objects(mha_common
 
 mha_add_objects(mha_cpu
   cpu/attention.c cpu/backward.c cpu/backward_layout.c cpu/backward_sweep.c cpu/cores.c
-  cpu/dispatch.c cpu/float_state.c cpu/forward.c cpu/inspect.c cpu/keys.c cpu/magnitude.c
-  cpu/mask.c cpu/mask_row.c cpu/matmul.c cpu/matmul_task.c cpu/matrix.c cpu/merge.c cpu/panel.c
-  cpu/peak.c cpu/scores.c cpu/statistics.c cpu/sweep.c cpu/threads.c
+  cpu/dispatch.c cpu/float_state.c cpu/forward.c cpu/inspect.c cpu/keys.c cpu/lookahead.c
+  cpu/magnitude.c cpu/mask.c cpu/mask_row.c cpu/matmul.c cpu/matmul_task.c cpu/matrix.c cpu/merge.c
+  cpu/panel.c cpu/peak.c cpu/scores.c cpu/statistics.c cpu/sweep.c cpu/sweep_finish.c cpu/threads.c
   layer/cache.c layer/cache_store.c layer/layer.c layer/rotary.c layer/used_keys.c)
 if(MHA_USES_OPENMP)
   target_link_libraries(mha_cpu PRIVATE OpenMP::OpenMP_C)

@@ -12,46 +12,39 @@
 /* A worker's sums for k and v may take this much; a longer head is split. */
 #define MOST_SUM_BYTES (INT64_C(22) << 20)
 
-static bool sweep_unit(mha_backward *job, int64_t unit, int worker, mha_range keys) {
-    const mha_problem *p = job->pass.problem;
-    const int64_t units_a_sequence = p->kv_heads / job->unit_heads;
-    bool finite = true;
-    for (int64_t member = 0; member < job->unit_sequences * job->unit_heads; member++) {
-        const mha_head head = {
-            &job->pass, mha_sequence_at(p, unit / units_a_sequence + member / job->unit_heads),
-            unit % units_a_sequence + member % job->unit_heads};
-        finite &= mha_backward_sweep(&(mha_backward_task){
-            .setup = &job->setup,
-            .head = head,
-            .memory = job->workers + worker * job->setup.bytes,
-            .rows = {0, mha_head_rows(&head)},
-            .keys = mha_range_overlap(keys, (mha_range){0, head.sequence.keys}),
-            .owns_rows = !job->split,
-            .owns_keys = true});
-    }
-    return finite;
-}
-
 static mha_task_place place_task(const mha_backward *job, int64_t task, int64_t parts,
                                  int64_t units) {
     return mha_place_task(task, parts,
                           mha_heavy_parts_first(&job->pass, units, job->team.workers) ? units : 1);
 }
 
-static bool sweep_rows(mha_backward *job, int64_t task, int worker) {
+/* A task with keys of its own takes all the rows, of each member of its unit in turn. */
+static mha_portion key_portion(const mha_backward *job, int64_t task, int64_t member) {
+    const mha_problem *p = job->pass.problem;
+    const mha_task_place place = place_task(job, task, job->key_parts, job->units);
+    const mha_head head = mha_head_at(&job->pass, place.unit * job->unit_heads +
+                                                      member / job->unit_heads * p->kv_heads +
+                                                      member % job->unit_heads);
+    return (mha_portion){
+        head,
+        {0, mha_head_rows(&head)},
+        mha_range_from(place.part * job->task_keys, job->task_keys, head.sequence.keys)};
+}
+
+static mha_portion row_portion(const mha_backward *job, int64_t task) {
     const mha_problem *p = job->pass.problem;
     const mha_task_place place =
         place_task(job, task, job->row_parts, p->batch.count * p->kv_heads);
-    const int64_t unit = place.unit;
-    const mha_head head = {&job->pass, mha_sequence_at(p, unit / p->kv_heads), unit % p->kv_heads};
+    const mha_head head = mha_head_at(&job->pass, place.unit);
     const int64_t first = (job->row_parts - 1 - place.part) * job->setup.block_rows;
-    return mha_backward_sweep(&(mha_backward_task){
-        .setup = &job->setup,
-        .head = head,
-        .memory = job->workers + worker * job->setup.bytes,
-        .rows = {first, mha_min(first + job->setup.block_rows, mha_head_rows(&head))},
-        .keys = {0, head.sequence.keys},
-        .owns_rows = true});
+    return (mha_portion){head,
+                         mha_range_from(first, job->setup.block_rows, mha_head_rows(&head)),
+                         {0, head.sequence.keys}};
+}
+
+static mha_portion portion_of(const mha_backward *job, int64_t task, int64_t member) {
+    const int64_t key_tasks = job->units * job->key_parts;
+    return task < key_tasks ? key_portion(job, task, member) : row_portion(job, task - key_tasks);
 }
 
 static int64_t task_count(const mha_backward *job) {
@@ -62,17 +55,23 @@ static int64_t task_count(const mha_backward *job) {
 
 static void run_task(void *argument, int64_t task, int worker) {
     mha_backward *job = argument;
-    const int64_t key_tasks = job->units * job->key_parts;
-    bool finite = true;
-    if (task < key_tasks) {
-        const mha_task_place place = place_task(job, task, job->key_parts, job->units);
-        const int64_t first = place.part * job->task_keys;
-        finite = sweep_unit(job, place.unit, worker, (mha_range){first, first + job->task_keys});
-    } else {
-        finite = sweep_rows(job, task - key_tasks, worker);
+    const bool owns_keys = task < job->units * job->key_parts;
+    const int64_t members = owns_keys ? job->unit_sequences * job->unit_heads : 1;
+    for (int64_t member = 0; member < members; member++) {
+        mha_backward_task work = {.setup = &job->setup,
+                                  .own = portion_of(job, task, member),
+                                  .memory = job->workers + worker * job->setup.bytes,
+                                  .owns_rows = !owns_keys || !job->split,
+                                  .owns_keys = owns_keys};
+        const int64_t next_task = member + 1 < members ? task : task + 1;
+        mha_portion next;
+        if (job->pass.prefetches && next_task < task_count(job)) {
+            next = portion_of(job, next_task, (member + 1) % members);
+            work.next = &next;
+        }
+        if (!mha_backward_sweep(&work))
+            atomic_store(&job->all_finite, false);
     }
-    if (!finite)
-        atomic_store(&job->all_finite, false);
 }
 
 static void group_units(mha_backward *job) {

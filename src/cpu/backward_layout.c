@@ -8,6 +8,7 @@ void mha_backward_choose_tiles(mha_pass *pass) {
      * tiles have to share L1. Both figures set the bits, so neither may depend on the lengths. */
     pass->panel_rows = mha_max(pass->kernels->panel, 32);
     pass->tile_keys = 64;
+    pass->prefetches = mha_repays_fetching(pass->problem, 2);
 }
 
 bool mha_sums_in_place(const mha_kernels *kernels, const mha_view *view, int64_t columns) {

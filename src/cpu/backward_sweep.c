@@ -1,6 +1,6 @@
 #include "cpu/backward_sweep.h"
 
-#include "cpu/keys.h"
+#include "cpu/lookahead.h"
 #include "cpu/scalar_softmax.h"
 #include "cpu/scores.h"
 
@@ -8,7 +8,10 @@
 typedef struct key_sums {
     char *reals;
     int64_t stride, columns;
+    bool in_place;
 } key_sums;
+
+enum product { SCORES, D_WEIGHTS, D_VALUES, D_KEYS, D_QUERIES, PRODUCTS };
 
 typedef struct sweep {
     const mha_backward_task *task;
@@ -23,7 +26,7 @@ typedef struct sweep {
 
     mha_range span; /* of the tile of keys at hand */
     mha_operand keys, stacked_keys, values;
-    mha_rows ahead[3][MHA_PREFETCHES]; /* what three of the tile's products fetch */
+    mha_rows fetches[PRODUCTS][MHA_PREFETCHES];
 } sweep;
 
 static char *shared_part(const sweep *s, int64_t part) {
@@ -45,11 +48,12 @@ static bool has_few_rows(const sweep *s) {
 static key_sums start_key_sums(const sweep *s, const mha_view *view, int64_t columns,
                                int64_t part) {
     const mha_kernels *kernels = s->pass->kernels;
-    const mha_range keys = s->task->keys;
+    const mha_range keys = s->task->own.keys;
     if (!s->task->owns_keys || !view->given || columns == 0 || mha_range_is_empty(keys))
         return (key_sums){0};
-    key_sums sums = {shared_part(s, part), mha_padded_stride(kernels, columns), columns};
-    if (mha_sums_in_place(kernels, view, columns)) {
+    key_sums sums = {shared_part(s, part), mha_padded_stride(kernels, columns), columns,
+                     mha_sums_in_place(kernels, view, columns)};
+    if (sums.in_place) {
         sums.reals =
             mha_key_row(s->problem, view, &s->head->sequence, s->head->kv_head, keys.begin);
         sums.stride = view->row / kernels->real_size;
@@ -64,7 +68,7 @@ static key_sums start_key_sums(const sweep *s, const mha_view *view, int64_t col
 
 static void finish_key_sums(sweep *s, const mha_view *view, key_sums sums, double scale) {
     const mha_kernels *kernels = s->pass->kernels;
-    const mha_range keys = s->task->keys;
+    const mha_range keys = s->task->own.keys;
     mha_key_addresses room;
     for (int64_t key = keys.begin; sums.reals && key < keys.end; key += MHA_MAX_TILE_KEYS) {
         mha_rows rows = mha_key_rows(&room, s->head, view, sums.columns,
@@ -192,7 +196,7 @@ static void score_again(sweep *s, int64_t index, mha_tile *tile) {
         s->pass->kernels->pack_panel(tile->scores, tile->stride, &rows);
     } else {
         mha_score_panel(tile, s->head, &s->keys, tile->keys.begin - s->span.begin,
-                        panel_part(s, index, s->at->queries), NULL, s->ahead[0]);
+                        panel_part(s, index, s->at->queries), NULL, s->fetches[SCORES]);
     }
     mha_apply_rules(tile, s->head, spare, shared_part(s, s->at->slopes));
 }
@@ -220,7 +224,7 @@ static void differentiate_softmax(const sweep *s, int64_t index, const mha_tile 
             .rows = keys,
             .lanes = tile->panel->lanes,
             .depth = mha_cells(s->pass->products, s->problem->value_dim),
-            .prefetch = s->ahead[1]});
+            .prefetch = s->fetches[D_WEIGHTS]});
     if (d_weights->given) {
         char *start[MHA_MAX_LANES];
         const mha_rows rows =
@@ -261,7 +265,7 @@ static void find_rows_of_keys(int32_t *first_row, int32_t *end_row, const mha_ti
 
 /* sums[key] += the sum over the panel's rows of factors[key][row] * stacked[row]. */
 static void add_to_keys(const sweep *s, const mha_tile *tile, key_sums sums, const char *factors,
-                        const void *stacked, const mha_spans *spans) {
+                        const void *stacked, const mha_spans *spans, enum product which) {
     const mha_kernels *products = s->pass->products;
     const int64_t keys = mha_range_length(tile->keys);
     if (products->paired && !s->pairs_early) {
@@ -270,19 +274,20 @@ static void add_to_keys(const sweep *s, const mha_tile *tile, key_sums sums, con
         products->pack_rows(shared_part(s, s->at->spare), tile->stride, &rows);
         factors = shared_part(s, s->at->spare);
     }
-    products->multiply(
-        &(mha_product){.c = mha_reals_at(products, sums.reals,
-                                         (tile->keys.begin - s->task->keys.begin) * sums.stride),
-                       .c_stride = sums.stride,
-                       .a = {factors, tile->stride * products->real_size, products->real_size},
-                       .b = stacked,
-                       .b_stride = mha_padded_stride(products, sums.columns),
-                       .rows = keys,
-                       .lanes = mha_whole_vectors(products, sums.columns),
-                       .depth = mha_cells(products, tile->panel->rows),
-                       .update = MHA_ADD,
-                       .spans = spans,
-                       .guard = tile->careful ? MHA_GUARD_A : MHA_UNGUARDED});
+    products->multiply(&(mha_product){
+        .c = mha_reals_at(products, sums.reals,
+                          (tile->keys.begin - s->task->own.keys.begin) * sums.stride),
+        .c_stride = sums.stride,
+        .a = {factors, tile->stride * products->real_size, products->real_size},
+        .b = stacked,
+        .b_stride = mha_padded_stride(products, sums.columns),
+        .rows = keys,
+        .lanes = mha_whole_vectors(products, sums.columns),
+        .depth = mha_cells(products, tile->panel->rows),
+        .update = MHA_ADD,
+        .spans = spans,
+        .prefetch = s->fetches[which],
+        .guard = tile->careful ? MHA_GUARD_A : MHA_UNGUARDED});
 }
 
 static void differentiate_tile(sweep *s, int64_t index, mha_range keys) {
@@ -304,7 +309,7 @@ static void differentiate_tile(sweep *s, int64_t index, mha_range keys) {
     differentiate_softmax(s, index, &tile);
     if (s->d_values.reals)
         add_to_keys(s, &tile, s->d_values, tile.scores, panel_part(s, index, s->at->stacked_d_out),
-                    spans);
+                    spans, D_VALUES);
     if (s->wants_mask)
         add_to_mask(s, &tile);
     if (s->problem->softcap > 0)
@@ -312,7 +317,7 @@ static void differentiate_tile(sweep *s, int64_t index, mha_range keys) {
                                          mha_range_length(keys) * tile.stride);
     if (s->d_keys.reals)
         add_to_keys(s, &tile, s->d_keys, d_scores, panel_part(s, index, s->at->stacked_queries),
-                    spans);
+                    spans, D_KEYS);
     if (s->wants_queries)
         pass->products->multiply(&(mha_product){
             .c = panel_part(s, index, s->at->d_queries),
@@ -325,38 +330,48 @@ static void differentiate_tile(sweep *s, int64_t index, mha_range keys) {
             .depth = mha_cells(pass->products, mha_range_length(keys)),
             .update = MHA_ADD,
             .guard = tile.careful ? MHA_GUARD_B : MHA_UNGUARDED,
-            .prefetch = s->ahead[2]});
+            .prefetch = s->fetches[D_QUERIES]});
 }
 
-/* Room for the addresses behind `ahead`. */
-typedef struct lookahead {
+/* Room for the addresses behind `fetches`. Backward has no pages, so keys need none. */
+typedef struct addresses {
     char *rows[4][MHA_MAX_LANES];
-    mha_key_addresses keys;
-} lookahead;
+    mha_key_addresses unused;
+} addresses;
 
-/* While a panel meets its first tile, the next panel's rows arrive from memory, and at its last
- * one the lines for its own gradient. The panel that loads a tile fetches the next tile. */
-static void look_ahead(sweep *s, lookahead *room, const mha_panel *next_panel,
-                       const mha_panel *ending, mha_range next_keys) {
+/* Sums in place are zeroed when a task starts, and others are stored when it ends. */
+static mha_rows key_gradient_to_fetch(const sweep *s, addresses *room, const mha_lookahead *ahead,
+                                      const mha_view *view, key_sums sums) {
+    const mha_portion *whose = sums.in_place ? ahead->next : &s->task->own;
+    if (!sums.reals || !whose || ahead->own_rows.range.end < s->task->own.rows.end)
+        return (mha_rows){0};
+    return mha_key_rows(&room->unused, &whose->head, view, sums.columns,
+                        mha_share_of(whose->keys, &ahead->in_sweep));
+}
+
+static void choose_fetches(sweep *s, addresses *room, const mha_lookahead *ahead) {
     const mha_problem *p = s->problem;
     const mha_gradient_views *g = &s->at->gradients;
-    if (!s->pass->prefetches)
-        return;
-    for (int i = 0; i < 3; i++)
-        s->ahead[i][0].count = s->ahead[i][1].count = 0;
-    if (next_panel) {
-        s->ahead[0][0] = mha_panel_rows(room->rows[0], next_panel, s->head, &p->out, p->value_dim);
-        s->ahead[0][1] = mha_panel_rows(room->rows[1], next_panel, s->head, &g->out, p->value_dim);
-        s->ahead[1][0] = mha_panel_rows(room->rows[2], next_panel, s->head, &p->q, p->dim);
-    }
-    if (ending && s->wants_queries)
-        s->ahead[2][0] = mha_panel_rows(room->rows[3], ending, s->head, &g->q, p->dim);
-    /* Backward has no pages, so keys need no addresses. */
-    s->ahead[1][1] = mha_key_rows(&room->keys, s->head, &p->k, p->dim, next_keys);
-    s->ahead[2][1] = mha_key_rows(&room->keys, s->head, &p->v, p->value_dim, next_keys);
+    const mha_wanted *next = &ahead->next_rows;
+    s->fetches[SCORES][0] = mha_keys_to_fetch(&room->unused, ahead, &p->k, p->dim);
+    s->fetches[SCORES][1] = mha_rows_to_fetch(room->rows[0], ahead, next, &p->q, p->dim);
+    s->fetches[D_WEIGHTS][0] = mha_keys_to_fetch(&room->unused, ahead, &p->v, p->value_dim);
+    s->fetches[D_WEIGHTS][1] = mha_rows_to_fetch(room->rows[1], ahead, next, &g->out, p->value_dim);
+    s->fetches[D_VALUES][0] = key_gradient_to_fetch(s, room, ahead, &g->v, s->d_values);
+    s->fetches[D_KEYS][0] = key_gradient_to_fetch(s, room, ahead, &g->k, s->d_keys);
+    s->fetches[D_QUERIES][0] = mha_rows_to_fetch(room->rows[2], ahead, next, &p->out, p->value_dim);
+    if (s->wants_queries)
+        s->fetches[D_QUERIES][1] =
+            mha_rows_to_fetch(room->rows[3], ahead, &ahead->own_rows, &g->q, p->dim);
 }
 
-static void sweep_block(sweep *s, int64_t first, int64_t end) {
+static mha_portion block_from(const sweep *s, const mha_portion *task, int64_t row) {
+    return (mha_portion){task->head, mha_range_from(row, s->at->block_rows, task->rows.end),
+                         task->keys};
+}
+
+static void sweep_block(sweep *s, const mha_portion *block, const mha_portion *next) {
+    const int64_t first = block->rows.begin, end = block->rows.end;
     const mha_pass *pass = s->pass;
     int64_t panels = 0;
     mha_range seen = {0, 0};
@@ -365,11 +380,18 @@ static void sweep_block(sweep *s, int64_t first, int64_t end) {
         mha_panel_init(panel, s->head, row, mha_min(pass->panel_rows, end - row));
         seen = mha_range_hull(seen, panel->seen);
     }
-    seen = mha_range_overlap(mha_whole_cells(pass, seen), s->task->keys);
+    seen = mha_range_overlap(mha_whole_cells(pass, seen), s->task->own.keys);
+
+    mha_lookahead ahead;
+    addresses room;
+    if (pass->prefetches)
+        mha_look_at_sweep(&ahead, block, next, panel_at(s, 0), panels, seen);
 
     uint64_t started = 0; /* a bit for each panel */
     for (int64_t key = seen.begin; key < seen.end; key = s->span.end) {
         s->span = mha_tile_around(key, 0, pass->tile_keys, seen);
+        if (pass->prefetches)
+            mha_look_at_tile(&ahead, s->span);
         bool loaded = false;
         for (int64_t index = 0; index < panels; index++) {
             const mha_panel *panel = panel_at(s, index);
@@ -377,10 +399,10 @@ static void sweep_block(sweep *s, int64_t first, int64_t end) {
             if (mha_range_is_empty(keys))
                 continue;
             const bool is_first = !(started >> index & 1);
-            lookahead room;
-            look_ahead(s, &room, is_first && index + 1 < panels ? panel + 1 : NULL,
-                       keys.end >= panel->seen.end ? panel : NULL,
-                       mha_range_from(s->span.end, loaded ? 0 : pass->tile_keys, seen.end));
+            if (pass->prefetches) {
+                mha_look_at_visit(&ahead, panel);
+                choose_fetches(s, &room, &ahead);
+            }
             if (is_first)
                 start_panel(s, index);
             if (!loaded)
@@ -401,23 +423,28 @@ static void sweep_block(sweep *s, int64_t first, int64_t end) {
 bool mha_backward_sweep(const mha_backward_task *task) {
     const mha_backward_setup *at = task->setup;
     const mha_gradient_views *g = &at->gradients;
-    const mha_problem *p = task->head.pass->problem;
+    const mha_problem *p = task->own.head.pass->problem;
     sweep s = {.task = task,
                .at = at,
-               .head = &task->head,
-               .pass = task->head.pass,
+               .head = &task->own.head,
+               .pass = task->own.head.pass,
                .problem = p,
                .wants_queries = task->owns_rows && g->q.given,
                .wants_mask = task->owns_keys && g->mask.given,
                .finite = true};
     s.pairs_early = s.pass->products->paired && !at->careful && !s.wants_mask &&
                     !g->weights.given && !p->gates.given && !(p->softcap > 0);
-    if (!task->owns_rows && mha_range_is_empty(task->keys))
+    if (!task->owns_rows && mha_range_is_empty(task->own.keys))
         return true;
     s.d_keys = start_key_sums(&s, &g->k, p->dim, at->key_sums);
     s.d_values = start_key_sums(&s, &g->v, p->value_dim, at->value_sums);
-    for (int64_t row = task->rows.begin; row < task->rows.end; row += at->block_rows)
-        sweep_block(&s, row, mha_min(row + at->block_rows, task->rows.end));
+    for (int64_t row = task->own.rows.begin; row < task->own.rows.end; row += at->block_rows) {
+        const mha_portion block = block_from(&s, &task->own, row);
+        const mha_portion next = block.rows.end == task->own.rows.end && task->next
+                                     ? block_from(&s, task->next, task->next->rows.begin)
+                                     : block_from(&s, &task->own, block.rows.end);
+        sweep_block(&s, &block, &next);
+    }
     finish_key_sums(&s, &g->k, s.d_keys, p->scale);
     finish_key_sums(&s, &g->v, s.d_values, 1);
     return s.finite;

@@ -10,9 +10,9 @@
 
 typedef struct mha_backward_task {
     const mha_backward_setup *setup;
-    mha_head head;
+    mha_portion own;
+    const mha_portion *next; /* what the worker will most likely do next, or NULL */
     char *memory;
-    mha_range rows, keys;
     bool owns_rows; /* it covers all keys, and writes the gradients of q and sinks */
     bool owns_keys; /* it covers all rows, and writes those of k, v and the mask */
 } mha_backward_task;

@@ -41,19 +41,6 @@ static mha_range chunks_of(const mha_pass *pass, const mha_sequence *s) {
     return (mha_range){keys.begin / size, mha_ceil_div(keys.end, size)};
 }
 
-static mha_sweep sweep_for(const plan *job, int64_t unit, int worker) {
-    const mha_problem *p = job->pass->problem;
-    const int64_t sequence = unit / p->kv_heads;
-    mha_sweep sweep = {
-        .head = {job->pass, mha_sequence_at(p, sequence), unit - sequence * p->kv_heads},
-        .layout = &job->layout,
-        .memory = job->workers + worker * job->layout.bytes,
-        .with_values = p->value_dim > 0};
-    sweep.keys = (mha_range){0, sweep.head.sequence.valid_keys};
-    sweep.by_row = mha_has_few_rows(job->pass, &sweep.head.sequence);
-    return sweep;
-}
-
 static int64_t chunk_count(const plan *job, const mha_head *head) {
     const mha_range chunks = job->chunks ? job->chunks[head->sequence.index] : (mha_range){0, 0};
     return mha_range_length(chunks);
@@ -68,18 +55,20 @@ static char *partial_output(const plan *job, int64_t index) {
     return mha_reals_at(job->pass->kernels, job->partial_outputs, index * job->partial_stride);
 }
 
-typedef struct chunk_task {
+typedef struct part {
+    mha_portion portion; /* without rows if there is nothing to do */
     const plan *job;
-    int64_t chunk, first_row;
-} chunk_task;
+    int64_t block;         /* counted through the batch */
+    int64_t chunk, chunks; /* 0 of 0 if the keys are whole */
+} part;
 
 static bool keep_partial(const mha_sweep *sweep, int64_t index, void *context) {
-    const chunk_task *task = context;
+    const part *task = context;
     const plan *job = task->job;
     const mha_kernels *kernels = job->pass->kernels;
     const int64_t rows = mha_sweep_panel(sweep, index)->rows;
-    const int64_t first = partial_index(job, &sweep->head, task->chunk,
-                                        task->first_row + index * job->pass->panel_rows);
+    const int64_t first = partial_index(job, &sweep->own.head, task->chunk,
+                                        task->portion.rows.begin + index * job->pass->panel_rows);
     for (int64_t row = 0; row < rows; row++)
         job->partial_softmaxes[first + row] = mha_sweep_softmax(sweep, index, row);
     const mha_rows outputs =
@@ -115,16 +104,17 @@ static mha_softmax merge_row(const plan *job, const mha_head *head, int64_t row,
 }
 
 /* The sweep's first panel takes the merged rows, a few at a time, as if it had met every key. */
-static void merge_chunks(const plan *job, mha_sweep *sweep, mha_range rows) {
+static void merge_chunks(const plan *job, mha_sweep *sweep) {
+    const mha_range rows = sweep->own.rows;
     const mha_kernels *kernels = job->pass->kernels;
     mha_panel *panel = mha_sweep_panel(sweep, 0);
     char *outputs = mha_sweep_part(sweep, 0, job->layout.outputs);
     sweep->row_outputs = true;
     for (int64_t first = rows.begin; first < rows.end; first += MHA_FEW_ROWS) {
-        mha_panel_init(panel, &sweep->head, first, mha_min(MHA_FEW_ROWS, rows.end - first));
+        mha_panel_init(panel, &sweep->own.head, first, mha_min(MHA_FEW_ROWS, rows.end - first));
         for (int64_t row = 0; row < panel->rows; row++) {
             const mha_softmax whole =
-                merge_row(job, &sweep->head, first + row,
+                merge_row(job, &sweep->own.head, first + row,
                           mha_reals_at(kernels, outputs, row * job->partial_stride),
                           sweep->memory + job->merge_factors);
             mha_set_real(kernels, mha_sweep_part(sweep, 0, job->layout.top), row, whole.top);
@@ -134,39 +124,52 @@ static void merge_chunks(const plan *job, mha_sweep *sweep, mha_range rows) {
     }
 }
 
-static void run_chunk(const plan *job, mha_sweep *sweep, int64_t chunk, mha_range rows,
-                      atomic_int *done) {
-    const mha_sequence *s = &sweep->head.sequence;
-    const int64_t chunks = chunk_count(job, &sweep->head);
-    const int64_t size = mha_chunk_keys(job->pass->problem, s->queries, s->valid_keys);
-    sweep->keys = mha_range_from((job->chunks[s->index].begin + chunk) * size, size, s->valid_keys);
-    mha_sweep_run(sweep, chunks == 1 ? mha_sweep_finish : keep_partial,
-                  &(chunk_task){job, chunk, rows.begin});
-    /* Whoever finishes the last chunk of these rows merges them all, which saves a second loop. */
-    if (chunks > 1 && atomic_fetch_add(done, 1) == chunks - 1)
-        merge_chunks(job, sweep, rows);
+MHA_INLINE part find_part(const plan *job, int64_t task) {
+    const mha_task_place place = mha_place_task(task, job->parts, job->units_in_turn);
+    const mha_head head = mha_head_at(job->pass, place.unit);
+    const mha_sequence *s = &head.sequence;
+    const int64_t rows = mha_head_rows(&head);
+    part at = {{head, {0, rows}, {0, s->valid_keys}}, job, 0, 0, chunk_count(job, &head)};
+    if (at.chunks == 0 && job->parts == 1 && rows <= job->pass->panel_rows)
+        return at;
+    const mha_row_blocks blocks = at.chunks ? job->split : job->unsplit;
+    if (at.chunks) {
+        const int64_t keys = mha_chunk_keys(job->pass->problem, s->queries, s->valid_keys);
+        at.chunk = place.part / blocks.count;
+        at.portion.keys =
+            mha_range_from((job->chunks[s->index].begin + at.chunk) * keys, keys, s->valid_keys);
+    }
+    /* Under a causal mask the last rows are the heaviest, so they go first. */
+    const int64_t block = (at.chunk + 1) * blocks.count - 1 - place.part;
+    const bool exists = block >= 0 && at.chunk < mha_max(at.chunks, 1);
+    const bool few = mha_has_few_rows(job->pass, s);
+    const int64_t size = few ? rows : blocks.rows;
+    const int64_t origin = at.chunks || few ? 0 : mha_panel_origin(&head);
+    at.portion.rows = mha_range_from(origin + block * size, exists ? size : 0, rows);
+    at.block = place.unit * blocks.count + block;
+    return at;
 }
 
 static void run_part(void *argument, int64_t task, int worker) {
     const plan *job = argument;
-    const mha_task_place place = mha_place_task(task, job->parts, job->units_in_turn);
-    mha_sweep sweep = sweep_for(job, place.unit, worker);
-    const int64_t head_rows = mha_head_rows(&sweep.head);
-    const int64_t chunks = chunk_count(job, &sweep.head);
-    const mha_row_blocks blocks = chunks ? job->split : job->unsplit;
-    const int64_t chunk = chunks ? place.part / blocks.count : 0;
-    /* Under a causal mask the last rows are the heaviest, so they go first. */
-    const int64_t block = (chunk + 1) * blocks.count - 1 - place.part;
-    const int64_t size = sweep.by_row ? head_rows : blocks.rows;
-    const int64_t origin = chunks || sweep.by_row ? 0 : mha_panel_origin(&sweep.head);
-    const mha_range rows = mha_range_from(origin + block * size, size, head_rows);
-    if (block < 0 || mha_range_is_empty(rows) || (chunks && chunk >= chunks))
+    const mha_pass *pass = job->pass;
+    part at = find_part(job, task), next;
+    if (mha_range_is_empty(at.portion.rows))
         return;
-    mha_sweep_rows(&sweep, rows.begin, mha_range_length(rows));
-    if (chunks)
-        run_chunk(job, &sweep, chunk, rows, &job->chunks_done[place.unit * blocks.count + block]);
-    else
-        mha_sweep_run(&sweep, mha_sweep_finish, NULL);
+    mha_sweep sweep = {.own = at.portion,
+                       .layout = &job->layout,
+                       .memory = job->workers + worker * job->layout.bytes,
+                       .by_row = mha_has_few_rows(pass, &at.portion.head.sequence),
+                       .with_values = pass->problem->value_dim > 0};
+    if (pass->prefetches && !sweep.by_row && task + 1 < job->tasks) {
+        next = find_part(job, task + 1);
+        sweep.next = &next.portion;
+    }
+    mha_sweep_make_panels(&sweep);
+    mha_sweep_run(&sweep, at.chunks > 1 ? keep_partial : mha_sweep_finish, &at);
+    /* Whoever finishes the last chunk of these rows merges them all, which saves a second loop. */
+    if (at.chunks > 1 && atomic_fetch_add(&job->chunks_done[at.block], 1) == at.chunks - 1)
+        merge_chunks(job, &sweep);
 }
 
 /* The sizes of a call, over all its sequences. */

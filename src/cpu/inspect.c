@@ -146,11 +146,10 @@ static int64_t chosen(const mha_view *list, int64_t index) {
     return list->given ? mha_list_at(list, index) : index;
 }
 
-static void choose_rows(mha_sweep *sweep, const mha_inspection *r, int64_t slot, int64_t first,
-                        int64_t count) {
-    const int64_t width = sweep->head.pass->panel_rows;
+static void choose_rows(mha_sweep *sweep, const mha_inspection *r, int64_t slot) {
+    const int64_t width = sweep->own.head.pass->panel_rows;
     const int64_t head = chosen(&r->heads, slot);
-    sweep->head.kv_head = head / sweep->head.pass->problem->group;
+    const int64_t first = sweep->own.rows.begin, count = mha_range_length(sweep->own.rows);
     for (int64_t done = 0; done < count; done += width) {
         mha_panel *panel = mha_sweep_panel(sweep, sweep->panel_count++);
         panel->rows = mha_min(width, count - done);
@@ -159,14 +158,14 @@ static void choose_rows(mha_sweep *sweep, const mha_inspection *r, int64_t slot,
             panel->head[row] = (int32_t)head;
             panel->query[row] = (int32_t)chosen(&r->queries, first + done + row);
         }
-        mha_panel_describe(panel, &sweep->head);
+        mha_panel_describe(panel, &sweep->own.head);
     }
 }
 
 /* The sweep skips the tiles that a mask hides, and so would leave holes in the kept scores. */
 static void hide_all(const mha_sweep *sweep, int64_t index) {
     const mha_panel *panel = mha_sweep_panel(sweep, index);
-    const mha_kernels kernels = {.real = sweep->head.pass->kernels->real};
+    const mha_kernels kernels = {.real = sweep->own.head.pass->kernels->real};
     char *kept = sweep->kept + index * sweep->kept_bytes;
     const int64_t end = panel->seen.end * panel->lanes;
     for (int64_t i = panel->seen.begin * panel->lanes; i < end; i++)
@@ -180,27 +179,44 @@ static mha_row_statistics *statistics_of(const mha_inspect *job, int64_t task, i
     return job->statistics ? job->statistics + place * p->group * p->queries : NULL;
 }
 
+/* Chosen rows are counted in their list. */
+static mha_portion portion_of(const mha_inspect *job, int64_t task) {
+    const mha_inspection *r = &job->request;
+    const mha_problem *p = job->pass->problem;
+    const int64_t unit = task / job->parts % job->units;
+    const mha_head head = {job->pass, mha_sequence_at(p, task / job->parts / job->units),
+                           r->chooses ? chosen(&r->heads, unit) / p->group : unit};
+    const int64_t first = (job->parts - 1 - task % job->parts) * job->task_rows;
+    const int64_t rows = r->chooses ? r->query_count : mha_head_rows(&head);
+    return (mha_portion){
+        head, mha_range_from(first, job->task_rows, rows), {0, head.sequence.valid_keys}};
+}
+
+static int64_t task_count(const mha_inspect *job) {
+    return job->pass->problem->batch.count * job->units * job->parts;
+}
+
 static void inspect_rows(void *argument, int64_t task, int worker) {
     const mha_inspect *job = argument;
     const mha_inspection *r = &job->request;
     const mha_problem *p = job->pass->problem;
     const int64_t unit = task / job->parts % job->units;
     char *memory = job->workers + worker * job->worker_bytes;
-    mha_sweep sweep = {
-        .head = {job->pass, mha_sequence_at(p, task / job->parts / job->units), unit},
-        .layout = &job->layout,
-        .memory = memory,
-        .with_values = job->finishes && p->value_dim > 0,
-        .kept = memory + job->kept,
-        .kept_bytes = job->kept_bytes};
-    sweep.keys = (mha_range){0, sweep.head.sequence.valid_keys};
-    const int64_t first = (job->parts - 1 - task % job->parts) * job->task_rows;
-    const int64_t count =
-        mha_min(job->task_rows, (r->chooses ? r->query_count : mha_head_rows(&sweep.head)) - first);
+    mha_sweep sweep = {.own = portion_of(job, task),
+                       .layout = &job->layout,
+                       .memory = memory,
+                       .with_values = job->finishes && p->value_dim > 0,
+                       .kept = memory + job->kept,
+                       .kept_bytes = job->kept_bytes};
+    mha_portion next;
+    if (job->pass->prefetches && !r->chooses && task + 1 < task_count(job)) {
+        next = portion_of(job, task + 1);
+        sweep.next = &next;
+    }
     if (r->chooses)
-        choose_rows(&sweep, r, unit, first, count);
+        choose_rows(&sweep, r, unit);
     else
-        mha_sweep_rows(&sweep, first, count);
+        mha_sweep_make_panels(&sweep);
     for (int64_t index = 0; index < sweep.panel_count; index++)
         if (mha_sweep_panel(&sweep, index)->has_holes)
             hide_all(&sweep, index);
@@ -209,13 +225,13 @@ static void inspect_rows(void *argument, int64_t task, int worker) {
     mha_row_statistics *statistics = statistics_of(job, task, worker);
     for (int64_t index = 0; index < sweep.panel_count; index++) {
         const finished f = {job,
-                            &sweep.head,
+                            &sweep.own.head,
                             mha_sweep_panel(&sweep, index),
                             memory,
                             sweep.kept + index * job->kept_bytes,
                             statistics,
                             unit,
-                            first + index * job->pass->panel_rows};
+                            sweep.own.rows.begin + index * job->pass->panel_rows};
         normalize(&f, &sweep, index);
         if (r->pairs)
             write_pairs(&f);
@@ -284,7 +300,7 @@ static void average_head(void *argument, int64_t unit, int worker) {
 
 void mha_inspect_run(mha_inspect *job) {
     const mha_problem *p = job->pass->problem;
-    mha_parallel(job->team, p->batch.count * job->units * job->parts, inspect_rows, job);
+    mha_parallel(job->team, task_count(job), inspect_rows, job);
     if (job->statistics && job->parts != 1)
         mha_parallel(job->team, p->batch.count * p->heads, average_head, job);
 }

@@ -26,6 +26,16 @@ static bool lacks_panels(const mha_problem *p) {
     return panels < mha_team_for(p->threads, 0).threads;
 }
 
+/* Data that fits in L2 is likely there. For small heads, fetching costs so large a share that it
+ * pays only beyond L3. */
+bool mha_repays_fetching(const mha_problem *p, int copies) {
+    const double elements = (double)copies * (double)p->batch.count *
+                            (double)(p->dim + p->value_dim) *
+                            (double)(p->heads * p->queries + p->kv_heads * p->keys);
+    const bool small_heads = mha_max(p->queries * p->group, p->keys) <= 64;
+    return elements * (double)mha_element_size(p->dtype) > (small_heads ? 8e6 : 256e3);
+}
+
 mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem, bool inspects) {
     pass->problem = problem;
     MHA_TRY(mha_kernels_for(problem->dtype, &pass->products));
@@ -47,14 +57,7 @@ mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem, bool inspec
         pass->tile_keys = width <= 128 ? 256 : 128;
     else
         pass->tile_keys = width <= 384 ? 128 : 64;
-    /* Data that fits in L2 is likely there. For small heads, fetching costs so large a share that
-     * it pays only beyond L3. */
-    const double elements =
-        (double)problem->batch.count * (double)width *
-        (double)(problem->heads * problem->queries + problem->kv_heads * problem->keys);
-    const bool small_heads = mha_max(problem->queries * problem->group, problem->keys) <= 64;
-    pass->prefetches =
-        elements * (double)mha_element_size(problem->dtype) > (small_heads ? 8e6 : 256e3);
+    pass->prefetches = mha_repays_fetching(problem, 1);
     return MHA_OK;
 }
 
@@ -75,22 +78,23 @@ mha_range mha_keys_in_use(const mha_pass *pass, const mha_sequence *s) {
     return mha_range_overlap(keys, shown);
 }
 
-static int64_t keys_of_query(const mha_head *head, int64_t query) {
+mha_range mha_keys_of_row(const mha_head *head, int64_t row) {
     const mha_pass *pass = head->pass;
     const mha_sequence *s = &head->sequence;
-    mha_range keys = mha_visible_keys(pass->problem, s, query);
-    if (pass->mask.trims)
-        keys = mha_range_overlap(
-            keys,
-            mha_mask_row_keys(
-                mha_mask_row_at(&pass->mask, s, head->kv_head * pass->problem->group, query), s));
-    return mha_range_length(keys);
+    const int64_t group = pass->problem->group, query = group == 1 ? row : row / group;
+    const mha_range keys = mha_visible_keys(pass->problem, s, query);
+    if (!pass->mask.trims)
+        return keys;
+    const int64_t query_head = (head->kv_head - query) * group + row;
+    return mha_range_overlap(
+        keys, mha_mask_row_keys(mha_mask_row_at(&pass->mask, s, query_head, query), s));
 }
 
 int64_t mha_panel_origin(const mha_head *head) {
     const int64_t rows = mha_head_rows(head), width = head->pass->panel_rows;
-    if (rows <= width || !head->pass->hides_pairs ||
-        2 * keys_of_query(head, 0) >= keys_of_query(head, head->sequence.queries - 1))
+    if (rows <= width || rows % width == 0 || !head->pass->hides_pairs ||
+        2 * mha_range_length(mha_keys_of_row(head, 0)) >=
+            mha_range_length(mha_keys_of_row(head, rows - 1)))
         return 0;
     return rows - mha_round_up(rows, width);
 }

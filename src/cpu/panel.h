@@ -31,6 +31,9 @@ typedef struct mha_pass {
 
 mha_status mha_pass_init(mha_pass *pass, const mha_problem *problem, bool inspects);
 
+/* For a pass over so many `copies` of q, k, v and out: their gradients are a second one. */
+bool mha_repays_fetching(const mha_problem *p, int copies);
+
 /* Under a causal mask the parts of a unit differ in work. If there are workers to spare, all units
  * should start with their heaviest. */
 MHA_INLINE bool mha_heavy_parts_first(const mha_pass *pass, int64_t units, int workers) {
@@ -47,9 +50,25 @@ typedef struct mha_head {
     int64_t kv_head;
 } mha_head;
 
+/* KV heads are numbered through the batch. */
+MHA_INLINE mha_head mha_head_at(const mha_pass *pass, int64_t number) {
+    const int64_t sequence = number / pass->problem->kv_heads;
+    return (mha_head){pass, mha_sequence_at(pass->problem, sequence),
+                      number - sequence * pass->problem->kv_heads};
+}
+
 MHA_INLINE int64_t mha_head_rows(const mha_head *head) {
     return head->sequence.queries * head->pass->problem->group;
 }
+
+/* Some rows of a head, over some of its keys. Rows before row 0 are left out. */
+typedef struct mha_portion {
+    mha_head head;
+    mha_range rows, keys;
+} mha_portion;
+
+/* The keys that one row may see. */
+mha_range mha_keys_of_row(const mha_head *head, int64_t row);
 
 /* Whether a sequence takes the kernels of few_rows.h, whose scores have other bits. The number of
  * keys must not decide: backward may get a normalizer that was merged from parts of them. */

@@ -1,8 +1,7 @@
 #include "cpu/sweep.h"
 
-#include "attention/dropout.h"
 #include "base/memory.h"
-#include "cpu/keys.h"
+#include "cpu/lookahead.h"
 #include "cpu/scores.h"
 
 mha_sweep_layout mha_sweep_layout_for(const mha_pass *pass, int64_t panels) {
@@ -29,26 +28,20 @@ mha_sweep_layout mha_sweep_layout_for(const mha_pass *pass, int64_t panels) {
     return at;
 }
 
-void mha_sweep_rows(mha_sweep *sweep, int64_t first, int64_t count) {
-    const int64_t width = sweep->by_row ? MHA_FEW_ROWS : sweep->head.pass->panel_rows;
+void mha_sweep_make_panels(mha_sweep *sweep) {
+    const int64_t width = sweep->by_row ? MHA_FEW_ROWS : sweep->own.head.pass->panel_rows;
+    const mha_range rows = sweep->own.rows;
     sweep->panel_count = 0;
-    for (int64_t row = first; row < first + count; row += width) {
+    for (int64_t row = rows.begin; row < rows.end; row += width) {
         const int64_t begin = mha_max(row, 0);
-        mha_panel_init(mha_sweep_panel(sweep, sweep->panel_count++), &sweep->head, begin,
-                       mha_min(row + width, first + count) - begin);
+        mha_panel_init(mha_sweep_panel(sweep, sweep->panel_count++), &sweep->own.head, begin,
+                       mha_min(row + width, rows.end) - begin);
     }
 }
 
-static mha_softmax_state state_of(const mha_sweep *sweep, int64_t index) {
-    const mha_sweep_layout *at = sweep->layout;
-    return (mha_softmax_state){
-        mha_sweep_part(sweep, index, at->top), mha_sweep_part(sweep, index, at->sum),
-        mha_sweep_part(sweep, index, at->next_top), mha_sweep_part(sweep, index, at->rescale)};
-}
-
 static void reset_softmax(const mha_sweep *sweep, int64_t index) {
-    const mha_kernels kernels = {.real = sweep->head.pass->kernels->real};
-    const mha_softmax_state state = state_of(sweep, index);
+    const mha_kernels kernels = {.real = sweep->own.head.pass->kernels->real};
+    const mha_softmax_state state = mha_sweep_state(sweep, index);
     const int64_t lanes = mha_sweep_panel(sweep, index)->lanes;
     for (int64_t lane = 0; lane < lanes; lane++) {
         mha_set_real(&kernels, state.top, lane, -INFINITY);
@@ -58,7 +51,7 @@ static void reset_softmax(const mha_sweep *sweep, int64_t index) {
 }
 
 static void clear_outputs(const mha_sweep *sweep, int64_t index) {
-    const mha_pass *pass = sweep->head.pass;
+    const mha_pass *pass = sweep->own.head.pass;
     const mha_panel *panel = mha_sweep_panel(sweep, index);
     const int64_t count = (sweep->row_outputs ? panel->rows : panel->lanes) *
                           mha_whole_vectors(pass->kernels, pass->problem->value_dim);
@@ -69,10 +62,10 @@ static void clear_outputs(const mha_sweep *sweep, int64_t index) {
 /* From dot products to the weights of this tile, up to a factor for each row. Returns them as the
  * product with the values reads them. */
 static const void *weigh_tile(const mha_sweep *sweep, int64_t index, const mha_tile *tile) {
-    const mha_pass *pass = sweep->head.pass;
-    const mha_softmax_state state = state_of(sweep, index);
+    const mha_pass *pass = sweep->own.head.pass;
+    const mha_softmax_state state = mha_sweep_state(sweep, index);
     char *spare = sweep->memory + sweep->layout->spare;
-    mha_apply_rules(tile, &sweep->head, spare, NULL);
+    mha_apply_rules(tile, &sweep->own.head, spare, NULL);
     if (sweep->kept) {
         const int64_t key_bytes = tile->stride * pass->kernels->real_size;
         memcpy(sweep->kept + index * sweep->kept_bytes + tile->keys.begin * key_bytes, tile->scores,
@@ -89,22 +82,22 @@ static const void *weigh_tile(const mha_sweep *sweep, int64_t index, const mha_t
 }
 
 static void rescale_few_outputs(const mha_sweep *sweep, char *outputs, int64_t stride) {
-    const mha_kernels *kernels = sweep->head.pass->kernels;
+    const mha_kernels *kernels = sweep->own.head.pass->kernels;
     const int64_t rows = mha_sweep_panel(sweep, 0)->rows;
     double rescale[MHA_FEW_ROWS];
     for (int64_t row = 0; row < rows; row++)
-        rescale[row] = mha_get_real(kernels, state_of(sweep, 0).rescale, row);
+        rescale[row] = mha_get_real(kernels, mha_sweep_state(sweep, 0).rescale, row);
     mha_rows earlier = mha_buffer_rows(kernels, outputs, stride, rows, stride);
     earlier.scales = rescale;
     kernels->store_rows(&earlier, outputs, stride, NULL);
 }
 
 static void sweep_few_rows(const mha_sweep *sweep) {
-    const mha_head *head = &sweep->head;
+    const mha_head *head = &sweep->own.head;
     const mha_problem *p = head->pass->problem;
     const mha_kernels *kernels = head->pass->kernels;
     const mha_panel *panel = mha_sweep_panel(sweep, 0);
-    const mha_range seen = mha_range_overlap(sweep->keys, panel->seen);
+    const mha_range seen = mha_range_overlap(sweep->own.keys, panel->seen);
     const int64_t stride = mha_whole_vectors(kernels, p->value_dim);
     char *queries = mha_sweep_part(sweep, 0, sweep->layout->queries);
     char *outputs = mha_sweep_part(sweep, 0, sweep->layout->outputs);
@@ -114,7 +107,7 @@ static void sweep_few_rows(const mha_sweep *sweep) {
 
     bool has_outputs = false;
     for (int64_t key = seen.begin; key < seen.end;) {
-        const mha_range span = mha_tile_around(key, sweep->keys.begin, MHA_MAX_TILE_KEYS, seen);
+        const mha_range span = mha_tile_around(key, sweep->own.keys.begin, MHA_MAX_TILE_KEYS, seen);
         key = span.end;
         const mha_tile tile = {.panel = panel,
                                .scores = sweep->memory + sweep->layout->scores,
@@ -147,50 +140,40 @@ static void sweep_few_rows(const mha_sweep *sweep) {
 /* A tile's keys and values. They are made ready by the first panel that sees any of them. */
 typedef struct key_tile {
     mha_range span;
-    mha_range next; /* the tile after it */
     bool ready;
     mha_operand keys, values;
 } key_tile;
 
-/* The products fetch what will be needed soon, a little at a time, so that nothing waits on
- * memory: this tile's values and the next tile's keys, the next panel's queries, and the lines
- * that this panel's outputs will go to. */
-typedef struct lookahead {
+/* What the two products of a visit fetch, and room for its addresses. */
+typedef struct fetches {
     mha_rows while_scoring[MHA_PREFETCHES], while_summing[MHA_PREFETCHES];
     mha_key_addresses keys, values;
     char *queries[MHA_MAX_LANES], *outputs[MHA_MAX_LANES];
-} lookahead;
+} fetches;
 
-/* To fetch: the same rows of the next head, which is most often the next task. */
-MHA_INLINE mha_rows in_next_head(mha_rows rows, const mha_view *view) {
-    rows.first = mha_guess(rows.first, view->head);
-    rows.count = rows.list ? 0 : rows.count;
-    return rows;
-}
-
-static void look_past_panel(lookahead *next, const mha_sweep *sweep, int64_t index, bool is_first,
-                            bool is_last) {
-    const mha_problem *p = sweep->head.pass->problem;
-    const mha_panel *panel = mha_sweep_panel(sweep, index);
-    if (is_first && index + 1 < sweep->panel_count)
-        next->while_scoring[1] =
-            mha_panel_rows(next->queries, panel + 1, &sweep->head, &p->q, p->dim);
-    else if (is_first &&
-             mha_head_rows(&sweep->head) <= sweep->panel_count * sweep->head.pass->panel_rows)
-        next->while_scoring[1] = in_next_head(
-            mha_panel_rows(next->queries, mha_sweep_panel(sweep, 0), &sweep->head, &p->q, p->dim),
-            &p->q);
-    if (is_last)
-        next->while_summing[1] =
-            mha_panel_rows(next->outputs, panel, &sweep->head, &p->out, p->value_dim);
+MHA_INLINE void choose_fetches(fetches *next, const mha_sweep *sweep, const mha_lookahead *ahead) {
+    const mha_problem *p = sweep->own.head.pass->problem;
+    (sweep->with_values ? next->while_summing : next->while_scoring)[0] =
+        mha_keys_to_fetch(&next->keys, ahead, &p->k, p->dim);
+    next->while_scoring[1] =
+        mha_rows_to_fetch(next->queries, ahead, &ahead->next_rows, &p->q, p->dim);
+    if (!sweep->with_values)
+        return;
+    next->while_summing[1] =
+        mha_rows_to_fetch(next->outputs, ahead, &ahead->own_rows, &p->out, p->value_dim);
+    /* A lone panel can fetch values just before it needs them, which is quicker. */
+    next->while_scoring[0] =
+        sweep->panel_count == 1
+            ? mha_key_rows(&next->values, &sweep->own.head, &p->v, p->value_dim, ahead->span)
+            : mha_keys_to_fetch(&next->values, ahead, &p->v, p->value_dim);
 }
 
 /* Either way round, each output has the same terms in the same order. */
 MHA_INLINE void add_values(const mha_sweep *sweep, int64_t index, const mha_tile *tile,
                            const void *weights, mha_operand values, bool is_first,
                            const mha_rows *prefetch) {
-    const mha_kernels *products = sweep->head.pass->products;
-    const int64_t columns = sweep->head.pass->problem->value_dim;
+    const mha_kernels *products = sweep->own.head.pass->products;
+    const int64_t columns = sweep->own.head.pass->problem->value_dim;
     const int64_t cell = products->real_size;
     const bool by_row = sweep->row_outputs;
     const mha_spans spans = {tile->panel->begin, tile->panel->end, tile->keys.begin};
@@ -207,7 +190,7 @@ MHA_INLINE void add_values(const mha_sweep *sweep, int64_t index, const mha_tile
                        .update = is_first ? MHA_SET
                                  : by_row ? MHA_RESCALE_ROWS
                                           : MHA_RESCALE_LANES,
-                       .rescale = state_of(sweep, index).rescale,
+                       .rescale = mha_sweep_state(sweep, index).rescale,
                        .guard = !sweep->careful ? MHA_UNGUARDED
                                 : by_row        ? MHA_GUARD_A
                                                 : MHA_GUARD_B,
@@ -216,8 +199,8 @@ MHA_INLINE void add_values(const mha_sweep *sweep, int64_t index, const mha_tile
 }
 
 static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_range keys,
-                   bool is_first) {
-    const mha_head *head = &sweep->head;
+                   bool is_first, fetches *next) {
+    const mha_head *head = &sweep->own.head;
     const mha_pass *pass = head->pass;
     const mha_problem *p = pass->problem;
     const mha_sweep_layout *at = sweep->layout;
@@ -233,67 +216,67 @@ static void attend(const mha_sweep *sweep, int64_t index, key_tile *shared, mha_
     const bool loads = !shared->ready;
     char *queries = mha_sweep_part(sweep, index, at->queries);
 
-    lookahead next;
-    for (int i = 0; i < MHA_PREFETCHES; i++)
-        next.while_scoring[i].count = next.while_summing[i].count = 0;
-    if (pass->prefetches)
-        look_past_panel(&next, sweep, index, is_first, keys.end >= panel->seen.end);
-    mha_rows values;
+    mha_key_addresses room;
     if (loads) {
-        const mha_rows rows = mha_key_rows(&next.keys, head, &p->k, p->dim, shared->span);
-        values = sweep->with_values
-                     ? mha_key_rows(&next.values, head, &p->v, p->value_dim, shared->span)
-                     : (mha_rows){0};
+        const mha_rows rows = mha_key_rows(&room, head, &p->k, p->dim, shared->span);
         shared->keys = mha_key_operand(pass, &rows, false, reused, sweep->memory + at->keys);
         shared->ready = true;
-        if (pass->prefetches) {
-            next.while_scoring[0] = values;
-            next.while_summing[0] =
-                head->sequence.valid_keys <= pass->tile_keys
-                    ? in_next_head(rows, &p->k)
-                    : mha_key_rows(&next.keys, head, &p->k, p->dim, shared->next);
-        }
     }
     if (is_first)
         mha_pack_queries(queries, panel, head);
 
-    mha_score_panel(&tile, head, &shared->keys, skipped, queries, state_of(sweep, index).next_top,
-                    next.while_scoring);
+    mha_score_panel(&tile, head, &shared->keys, skipped, queries,
+                    mha_sweep_state(sweep, index).next_top, next->while_scoring);
     const void *weights = weigh_tile(sweep, index, &tile);
     if (!sweep->with_values)
         return;
-    if (loads)
+    if (loads) {
+        const mha_rows values = mha_key_rows(&room, head, &p->v, p->value_dim, shared->span);
         shared->values =
             sweep->row_outputs
                 ? mha_key_vectors(pass, &values, sweep->panel_count >= 2,
                                   sweep->memory + at->values)
                 : mha_key_operand(pass, &values, true, reused, sweep->memory + at->values);
+    }
     add_values(sweep, index, &tile, weights, mha_skip_keys(pass, shared->values, true, skipped),
-               is_first, next.while_summing);
+               is_first, next->while_summing);
 }
 
 static void sweep_panels(const mha_sweep *sweep) {
-    const mha_pass *pass = sweep->head.pass;
+    const mha_pass *pass = sweep->own.head.pass;
     mha_range seen = {0, 0};
     for (int64_t index = 0; index < sweep->panel_count; index++) {
         const mha_panel *panel = mha_sweep_panel(sweep, index);
         seen = mha_range_hull(seen, panel->seen);
         reset_softmax(sweep, index);
     }
-    const int64_t end = seen.end; /* the next chunk is most often this worker's next task */
-    seen = mha_range_overlap(mha_whole_cells(pass, seen), sweep->keys);
+    seen = mha_range_overlap(mha_whole_cells(pass, seen), sweep->own.keys);
+
+    mha_lookahead ahead;
+    fetches next;
+    for (int i = 0; i < MHA_PREFETCHES; i++)
+        next.while_scoring[i].count = next.while_summing[i].count = 0;
+    if (pass->prefetches)
+        mha_look_at_sweep(&ahead, &sweep->own, sweep->next, mha_sweep_panel(sweep, 0),
+                          sweep->panel_count, seen);
 
     uint64_t started = 0; /* a bit for each panel */
     for (int64_t key = seen.begin; key < seen.end;) {
-        key_tile shared = {.span = mha_tile_around(key, sweep->keys.begin, pass->tile_keys, seen)};
+        key_tile shared = {.span =
+                               mha_tile_around(key, sweep->own.keys.begin, pass->tile_keys, seen)};
         key = shared.span.end;
-        shared.next = (mha_range){key, mha_min(key + pass->tile_keys, end)};
+        if (pass->prefetches)
+            mha_look_at_tile(&ahead, shared.span);
         for (int64_t index = 0; index < sweep->panel_count; index++) {
             const mha_range keys =
-                mha_panel_keys(mha_sweep_panel(sweep, index), &sweep->head, shared.span);
+                mha_panel_keys(mha_sweep_panel(sweep, index), &sweep->own.head, shared.span);
             if (mha_range_is_empty(keys))
                 continue;
-            attend(sweep, index, &shared, keys, !(started >> index & 1));
+            if (pass->prefetches) {
+                mha_look_at_visit(&ahead, mha_sweep_panel(sweep, index));
+                choose_fetches(&next, sweep, &ahead);
+            }
+            attend(sweep, index, &shared, keys, !(started >> index & 1), &next);
             started |= UINT64_C(1) << index;
         }
     }
@@ -305,7 +288,7 @@ static void sweep_panels(const mha_sweep *sweep) {
 /* The product with the values can have either the rows or the columns across its lanes. Empty
  * lanes are waste, and a single vector of them is slow. Rows need no transpose at the end. */
 static bool prefers_row_outputs(const mha_sweep *sweep) {
-    const mha_pass *pass = sweep->head.pass;
+    const mha_pass *pass = sweep->own.head.pass;
     if (sweep->panel_count == 0)
         return false;
     const mha_panel *last = mha_sweep_panel(sweep, sweep->panel_count - 1);
@@ -330,67 +313,7 @@ void mha_sweep_run(mha_sweep *sweep, mha_sweep_result *take, void *context) {
         bool finite = true;
         for (int64_t index = 0; index < sweep->panel_count; index++)
             finite &= take(sweep, index, context);
-        if (finite || sweep->careful || !sweep->head.pass->hides_pairs)
+        if (finite || sweep->careful || !sweep->own.head.pass->hides_pairs)
             return;
     }
-}
-
-bool mha_sweep_store(const mha_sweep *sweep, int64_t index, const mha_rows *rows) {
-    const mha_kernels *kernels = sweep->head.pass->products;
-    const char *outputs = mha_sweep_part(sweep, index, sweep->layout->outputs);
-    if (sweep->row_outputs)
-        return kernels->store_rows(rows, outputs, mha_whole_vectors(kernels, rows->columns), NULL);
-    return kernels->store_panel(rows, outputs, mha_sweep_panel(sweep, index)->lanes, NULL);
-}
-
-void mha_sweep_close(const mha_sweep *sweep, int64_t index, double factors[MHA_MAX_LANES]) {
-    const mha_problem *p = sweep->head.pass->problem;
-    const mha_kernels *kernels = sweep->head.pass->kernels;
-    const mha_panel *panel = mha_sweep_panel(sweep, index);
-    const mha_softmax_state state = state_of(sweep, index);
-    void *sinks = p->sinks.given ? sweep->memory + sweep->layout->spare : NULL;
-    if (sinks) {
-        char *start[MHA_MAX_LANES];
-        const mha_rows logits = mha_panel_rows(start, panel, &sweep->head, &p->sinks, 1);
-        kernels->pack_rows(sinks, 1,
-                           &logits); /* each row overwrites the padding of the one before */
-    }
-    kernels->close_softmax(factors, &state, sinks, panel->lanes, mha_dropout_gain(p->dropout));
-    for (int64_t row = 0; p->gates.given && row < panel->rows; row++)
-        factors[row] *= panel->gate[row];
-}
-
-static void store_softmaxes(const mha_sweep *sweep, int64_t index) {
-    const mha_problem *p = sweep->head.pass->problem;
-    const mha_kernels *kernels = sweep->head.pass->kernels;
-    const mha_sweep_layout *at = sweep->layout;
-    const mha_panel *panel = mha_sweep_panel(sweep, index);
-    char *start[MHA_MAX_LANES];
-    if (p->normalizer.given) {
-        const mha_rows rows = mha_panel_rows(start, panel, &sweep->head, &p->normalizer, 2);
-        kernels->store_panel(&rows, mha_sweep_part(sweep, index, at->top),
-                             mha_reals_in(kernels, at->sum - at->top), NULL);
-    }
-    if (p->lse.given) {
-        const mha_rows rows = mha_panel_rows(start, panel, &sweep->head, &p->lse, 1);
-        for (int64_t row = 0; row < rows.count; row++) {
-            const mha_softmax whole = mha_sweep_softmax(sweep, index, row);
-            mha_store_number(mha_row_start(&rows, row), rows.dtype, whole.top + log(whole.sum));
-        }
-    }
-}
-
-bool mha_sweep_finish(const mha_sweep *sweep, int64_t index, void *context) {
-    const mha_problem *p = sweep->head.pass->problem;
-    _Alignas(MHA_CACHE_LINE) double factors[MHA_MAX_LANES];
-    char *start[MHA_MAX_LANES];
-    (void)context;
-    mha_sweep_close(sweep, index, factors);
-    store_softmaxes(sweep, index);
-    if (!sweep->with_values)
-        return true;
-    mha_rows out =
-        mha_panel_rows(start, mha_sweep_panel(sweep, index), &sweep->head, &p->out, p->value_dim);
-    out.scales = factors;
-    return mha_sweep_store(sweep, index, &out);
 }

@@ -21,10 +21,10 @@ typedef struct mha_sweep_layout {
 mha_sweep_layout mha_sweep_layout_for(const mha_pass *pass, int64_t panels);
 
 typedef struct mha_sweep {
-    mha_head head;
+    mha_portion own;
+    const mha_portion *next; /* what the worker will most likely do next, or NULL */
     const mha_sweep_layout *layout;
     char *memory;
-    mha_range keys; /* the part of the keys to cover */
     int64_t panel_count;
     bool by_row;        /* one panel of few rows, whose scores lie as [row][key] */
     bool row_outputs;   /* outputs lie as [row][column], not [column][lane]. Set by the run */
@@ -44,14 +44,20 @@ MHA_INLINE char *mha_sweep_part(const mha_sweep *sweep, int64_t index, int64_t p
 }
 
 MHA_INLINE mha_softmax mha_sweep_softmax(const mha_sweep *sweep, int64_t index, int64_t row) {
-    const mha_kernels *kernels = sweep->head.pass->kernels;
+    const mha_kernels *kernels = sweep->own.head.pass->kernels;
     return (mha_softmax){
         mha_get_real(kernels, mha_sweep_part(sweep, index, sweep->layout->top), row),
         mha_get_real(kernels, mha_sweep_part(sweep, index, sweep->layout->sum), row)};
 }
 
-/* Divides the rows [first, first + count) into panels. Those before row 0 are left out. */
-void mha_sweep_rows(mha_sweep *sweep, int64_t first, int64_t count);
+MHA_INLINE mha_softmax_state mha_sweep_state(const mha_sweep *sweep, int64_t index) {
+    const mha_sweep_layout *at = sweep->layout;
+    return (mha_softmax_state){
+        mha_sweep_part(sweep, index, at->top), mha_sweep_part(sweep, index, at->sum),
+        mha_sweep_part(sweep, index, at->next_top), mha_sweep_part(sweep, index, at->rescale)};
+}
+
+void mha_sweep_make_panels(mha_sweep *sweep);
 
 /* Takes a panel's results when its sweep is done, and returns whether they were all finite. */
 typedef bool mha_sweep_result(const mha_sweep *sweep, int64_t index, void *context);
@@ -59,6 +65,8 @@ typedef bool mha_sweep_result(const mha_sweep *sweep, int64_t index, void *conte
 /* Sweeps and hands over each panel. A NaN may have come from behind a mask, as 0 * NaN; then it
  * does both again, with care. */
 void mha_sweep_run(mha_sweep *sweep, mha_sweep_result *take, void *context);
+
+/* ---- sweep_finish.c ---- */
 
 /* Stores a panel's outputs, each row times its scale if `rows` has them. */
 bool mha_sweep_store(const mha_sweep *sweep, int64_t index, const mha_rows *rows);

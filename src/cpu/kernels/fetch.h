@@ -6,6 +6,7 @@
 #include "cpu/kernels/vector.h"
 
 #define MOST_LINES 1536
+#define LEAST_QUOTA 4 /* a block that fetches anything runs two loops */
 #define QUEUED_ROWS 8 /* at a time */
 
 typedef struct line_queue {

@@ -125,7 +125,7 @@ static void multiply(const mha_product *p) {
     for (int i = 0; p->prefetch && i < MHA_PREFETCHES; i++)
         queue.end = list_lines(queue.end, lines + MOST_LINES, &p->prefetch[i]);
     if (queue.end > lines)
-        queue.quota = 1 + (queue.end - lines) / count_runs(p);
+        queue.quota = mha_max(1 + (queue.end - lines) / count_runs(p), LEAST_QUOTA);
 #ifdef vec_broadcast_quad
     if (p->quad_lanes) {
         multiply_quads(p, &queue);

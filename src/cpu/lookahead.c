@@ -1,0 +1,60 @@
+#include "cpu/lookahead.h"
+
+static int64_t keys_met(const mha_panel *panel, mha_range keys) {
+    return mha_max(mha_range_length(mha_range_overlap(panel->seen, keys)), 0);
+}
+
+static mha_progress start_work(const mha_lookahead *ahead, mha_range keys) {
+    int64_t work = 0;
+    for (int64_t index = 0; index < ahead->panel_count; index++)
+        work += keys_met(&ahead->panels[index], keys);
+    return (mha_progress){work, work, work};
+}
+
+static void advance(mha_progress *left, int64_t work) {
+    left->before = left->after;
+    left->after -= work;
+}
+
+static mha_wanted rows_of(const mha_portion *portion) {
+    return (mha_wanted){&portion->head, {mha_max(portion->rows.begin, 0), portion->rows.end}};
+}
+
+/* As far as its first and last rows tell. */
+static mha_wanted first_tile_of(const mha_portion *portion) {
+    const mha_head *head = &portion->head;
+    const mha_range rows = rows_of(portion).range;
+    mha_range keys = portion->keys;
+    if (head->pass->hides_pairs)
+        keys = mha_range_overlap(keys, mha_range_hull(mha_keys_of_row(head, rows.begin),
+                                                      mha_keys_of_row(head, rows.end - 1)));
+    return (mha_wanted){
+        head, mha_tile_around(keys.begin, portion->keys.begin, head->pass->tile_keys, keys)};
+}
+
+void mha_look_at_sweep(mha_lookahead *ahead, const mha_portion *own, const mha_portion *next,
+                       const mha_panel *panels, int64_t panel_count, mha_range seen) {
+    ahead->panels = panels;
+    ahead->panel_count = panel_count;
+    ahead->next = next && !mha_range_is_empty(rows_of(next).range) ? next : NULL;
+    ahead->seen = seen;
+    ahead->in_sweep = start_work(ahead, seen);
+    ahead->own_rows = rows_of(own);
+    ahead->next_rows = ahead->next ? rows_of(next) : (mha_wanted){0};
+}
+
+void mha_look_at_tile(mha_lookahead *ahead, mha_range span) {
+    const mha_head *head = ahead->own_rows.head;
+    ahead->span = span;
+    ahead->in_tile = start_work(ahead, span);
+    ahead->next_keys =
+        ahead->next && span.end >= ahead->seen.end
+            ? first_tile_of(ahead->next)
+            : (mha_wanted){head, mha_range_from(span.end, head->pass->tile_keys, ahead->seen.end)};
+}
+
+void mha_look_at_visit(mha_lookahead *ahead, const mha_panel *panel) {
+    const int64_t work = keys_met(panel, ahead->span);
+    advance(&ahead->in_sweep, work);
+    advance(&ahead->in_tile, work);
+}
