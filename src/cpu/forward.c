@@ -56,7 +56,6 @@ static char *partial_output(const plan *job, int64_t index) {
 }
 
 typedef struct part {
-    mha_portion portion; /* without rows if there is nothing to do */
     const plan *job;
     int64_t block;         /* counted through the batch */
     int64_t chunk, chunks; /* 0 of 0 if the keys are whole */
@@ -68,7 +67,7 @@ static bool keep_partial(const mha_sweep *sweep, int64_t index, void *context) {
     const mha_kernels *kernels = job->pass->kernels;
     const int64_t rows = mha_sweep_panel(sweep, index)->rows;
     const int64_t first = partial_index(job, &sweep->own.head, task->chunk,
-                                        task->portion.rows.begin + index * job->pass->panel_rows);
+                                        sweep->own.rows.begin + index * job->pass->panel_rows);
     for (int64_t row = 0; row < rows; row++)
         job->partial_softmaxes[first + row] = mha_sweep_softmax(sweep, index, row);
     const mha_rows outputs =
@@ -124,19 +123,23 @@ static void merge_chunks(const plan *job, mha_sweep *sweep) {
     }
 }
 
-MHA_INLINE part find_part(const plan *job, int64_t task) {
+/* The portion has no rows if there is nothing to do. */
+MHA_INLINE part find_part(mha_portion *portion, const plan *job, int64_t task) {
     const mha_task_place place = mha_place_task(task, job->parts, job->units_in_turn);
-    const mha_head head = mha_head_at(job->pass, place.unit);
-    const mha_sequence *s = &head.sequence;
-    const int64_t rows = mha_head_rows(&head);
-    part at = {{head, {0, rows}, {0, s->valid_keys}}, job, 0, 0, chunk_count(job, &head)};
+    const mha_head *head = &portion->head;
+    const mha_sequence *s = &head->sequence;
+    portion->head = mha_head_at(job->pass, place.unit);
+    const int64_t rows = mha_head_rows(head);
+    part at = {.job = job, .chunks = chunk_count(job, head)};
+    portion->rows = (mha_range){0, rows};
+    portion->keys = (mha_range){0, s->valid_keys};
     if (at.chunks == 0 && job->parts == 1 && rows <= job->pass->panel_rows)
         return at;
     const mha_row_blocks blocks = at.chunks ? job->split : job->unsplit;
     if (at.chunks) {
         const int64_t keys = mha_chunk_keys(job->pass->problem, s->queries, s->valid_keys);
         at.chunk = place.part / blocks.count;
-        at.portion.keys =
+        portion->keys =
             mha_range_from((job->chunks[s->index].begin + at.chunk) * keys, keys, s->valid_keys);
     }
     /* Under a causal mask the last rows are the heaviest, so they go first. */
@@ -144,8 +147,8 @@ MHA_INLINE part find_part(const plan *job, int64_t task) {
     const bool exists = block >= 0 && at.chunk < mha_max(at.chunks, 1);
     const bool few = mha_has_few_rows(job->pass, s);
     const int64_t size = few ? rows : blocks.rows;
-    const int64_t origin = at.chunks || few ? 0 : mha_panel_origin(&head);
-    at.portion.rows = mha_range_from(origin + block * size, exists ? size : 0, rows);
+    const int64_t origin = at.chunks || few ? 0 : mha_panel_origin(head);
+    portion->rows = mha_range_from(origin + block * size, exists ? size : 0, rows);
     at.block = place.unit * blocks.count + block;
     return at;
 }
@@ -153,17 +156,17 @@ MHA_INLINE part find_part(const plan *job, int64_t task) {
 static void run_part(void *argument, int64_t task, int worker) {
     const plan *job = argument;
     const mha_pass *pass = job->pass;
-    part at = find_part(job, task), next;
-    if (mha_range_is_empty(at.portion.rows))
-        return;
-    mha_sweep sweep = {.own = at.portion,
-                       .layout = &job->layout,
+    mha_sweep sweep = {.layout = &job->layout,
                        .memory = job->workers + worker * job->layout.bytes,
-                       .by_row = mha_has_few_rows(pass, &at.portion.head.sequence),
                        .with_values = pass->problem->value_dim > 0};
+    part at = find_part(&sweep.own, job, task);
+    if (mha_range_is_empty(sweep.own.rows))
+        return;
+    sweep.by_row = mha_has_few_rows(pass, &sweep.own.head.sequence);
+    mha_portion next;
     if (pass->prefetches && !sweep.by_row && task + 1 < job->tasks) {
-        next = find_part(job, task + 1);
-        sweep.next = &next.portion;
+        find_part(&next, job, task + 1);
+        sweep.next = &next;
     }
     mha_sweep_make_panels(&sweep);
     mha_sweep_run(&sweep, at.chunks > 1 ? keep_partial : mha_sweep_finish, &at);

@@ -26,6 +26,8 @@ MHA_INLINE const char **list_lines(const char **to, const char **limit, const mh
             to[i] = mha_guess(first, 64 * i);
         return to + count;
     }
+    /* A row that does not start on a line may reach into one more. */
+    const int64_t reach = bytes + (((intptr_t)mha_row_start(rows, 0) | rows->stride) & 63);
     for (int64_t row = 0; row < rows->count; row += QUEUED_ROWS) {
         const int64_t count = mha_min(rows->count - row, QUEUED_ROWS);
         const char *starts[QUEUED_ROWS];
@@ -33,7 +35,7 @@ MHA_INLINE const char **list_lines(const char **to, const char **limit, const mh
         for (int i = 0; i < QUEUED_ROWS; i++)
             starts[i] = rows->list ? rows->list[row + mha_min(i, count - 1)]
                                    : mha_guess(rows->first, (row + i) * rows->stride);
-        for (int64_t offset = 0; offset < bytes && to + QUEUED_ROWS <= limit;
+        for (int64_t offset = 0; offset < reach && to + QUEUED_ROWS <= limit;
              offset += 64, to += count) {
             UNROLLED
             for (int i = 0; i < QUEUED_ROWS; i++)
