@@ -14,8 +14,8 @@ typedef struct finished {
     const mha_head *head;
     const mha_panel *panel;
     char *memory;
-    char *weights;                  /* [key][lane], valid over panel->seen */
-    mha_row_statistics *statistics; /* of its KV head, or NULL */
+    char *weights;       /* [key][lane], valid over panel->seen */
+    char *statistics;    /* of its KV head, or NULL */
     int64_t slot, first; /* with chosen rows: the head's and the first row's place in the lists */
 } finished;
 
@@ -173,10 +173,9 @@ static void hide_all(const mha_sweep *sweep, int64_t index) {
 }
 
 /* A task that has all the rows of a KV head averages them at once, so its worker's room will do. */
-static mha_row_statistics *statistics_of(const mha_inspect *job, int64_t task, int worker) {
-    const mha_problem *p = job->pass->problem;
+static char *statistics_of(const mha_inspect *job, int64_t task, int worker) {
     const int64_t place = job->parts == 1 ? worker : task / job->parts;
-    return job->statistics ? job->statistics + place * p->group * p->queries : NULL;
+    return job->statistics ? job->statistics + place * mha_statistics_bytes(job->pass) : NULL;
 }
 
 /* Chosen rows are counted in their list. */
@@ -222,7 +221,7 @@ static void inspect_rows(void *argument, int64_t task, int worker) {
             hide_all(&sweep, index);
     mha_sweep_run(&sweep, finish_outputs, argument);
 
-    mha_row_statistics *statistics = statistics_of(job, task, worker);
+    char *statistics = statistics_of(job, task, worker);
     for (int64_t index = 0; index < sweep.panel_count; index++) {
         const finished f = {job,
                             &sweep.own.head,
@@ -241,7 +240,7 @@ static void inspect_rows(void *argument, int64_t task, int worker) {
             write_weights(&f);
     }
     for (int64_t member = 0; statistics && job->parts == 1 && member < p->group; member++)
-        mha_average_statistics(r, p, statistics + member * p->queries, task * p->group + member);
+        mha_average_statistics(r, job->pass, statistics, task * p->group + member);
 }
 
 mha_status mha_inspect_prepare(mha_inspect *job, const mha_pass *pass) {
@@ -285,17 +284,18 @@ mha_status mha_inspect_prepare(mha_inspect *job, const mha_pass *pass) {
     mha_reserve_workers(&bytes, job->team.workers, &job->worker_bytes);
     const int64_t places = job->parts == 1 ? job->team.workers : units;
     const int64_t statistics =
-        mha_reserve(&bytes, measures ? places * p->group * p->queries : 0, sizeof *job->statistics);
+        mha_reserve(&bytes, measures ? places : 0, mha_statistics_bytes(pass));
     MHA_TRY(mha_scratch(MHA_SCRATCH_INSPECT, bytes, &job->workers));
-    job->statistics = measures ? (mha_row_statistics *)(job->workers + statistics) : NULL;
+    job->statistics = measures ? job->workers + statistics : NULL;
     return MHA_OK;
 }
 
 static void average_head(void *argument, int64_t unit, int worker) {
     const mha_inspect *job = argument;
-    const mha_problem *p = job->pass->problem;
+    const int64_t kv_head = unit / job->pass->problem->group;
     (void)worker;
-    mha_average_statistics(&job->request, p, job->statistics + unit * p->queries, unit);
+    mha_average_statistics(&job->request, job->pass,
+                           job->statistics + kv_head * mha_statistics_bytes(job->pass), unit);
 }
 
 void mha_inspect_run(mha_inspect *job) {

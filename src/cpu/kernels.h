@@ -178,10 +178,16 @@ typedef enum mha_measure {
 
 typedef struct mha_measures {
     int32_t token[MHA_MAX_LANES];             /* at each row's position */
+    int32_t has_token[MHA_MAX_LANES];         /* -1 if that is a key, or else 0 */
     int32_t key_token[MHA_MAX_TILE_KEYS + 1]; /* from the key before the tile on */
     bool has_tokens, is_sink[MHA_MAX_TILE_KEYS];
     double sums[MHA_SUMS][MHA_MAX_LANES];
+    double previous[MHA_MAX_LANES], next[MHA_MAX_LANES]; /* weights, with hidden pairs marked */
 } mha_measures;
+
+typedef struct mha_statistic_totals {
+    double sums[MHA_STAT_COUNT], counts[MHA_STAT_COUNT];
+} mha_statistic_totals;
 
 typedef struct mha_kernels {
     mha_dtype real;                     /* MHA_F32 or MHA_F64 */
@@ -238,6 +244,13 @@ typedef struct mha_kernels {
     void (*normalize)(const mha_tile *tile, const void *top, const void *inverse,
                       mha_measures *measures);
     void (*strongest)(const mha_tile *tile, int64_t count, int32_t *keys, void *weights);
+
+    /* statistics.h: reals as [statistic][MHA_MAX_LANES], with -0.0 where one does not apply. */
+    void (*define_statistics)(void *statistics, const mha_measures *measures, const void *inverse,
+                              int64_t lanes);
+    /* Over rows of such reals, in order. `counted` is NULL, or has a flag for each. */
+    void (*add_statistics)(mha_statistic_totals *totals, const mha_rows *rows, const char *counted,
+                           int64_t counted_stride);
 
     /* scan.h: how many of the first, or last, bytes repeat the 8-byte pattern. */
     int64_t (*leading_run)(const char *bytes, int64_t count, uint64_t pattern);

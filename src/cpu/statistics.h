@@ -1,15 +1,10 @@
-/* The definitions of the head statistics, from the sums that the kernels take over each row. */
+/* Feeds the kernels that measure each row, and averages the rows of a head. That is a step of its
+ * own, in order, so that threads cannot change the bits. */
 #ifndef MHA_CPU_STATISTICS_H
 #define MHA_CPU_STATISTICS_H
 
 #include "attention/inspection.h"
 #include "cpu/panel.h"
-
-/* Rows are averaged in a step of their own, in order, so that threads cannot change the bits. */
-typedef struct mha_row_statistics {
-    double values[MHA_STAT_COUNT];
-    bool applies[MHA_STAT_COUNT];
-} mha_row_statistics;
 
 /* A row's weight on a key, from its panel's [key][lane] weights; -0.0 if the key is hidden. */
 MHA_INLINE double mha_kept_weight(const mha_head *head, const mha_panel *panel, const void *weights,
@@ -24,14 +19,19 @@ void mha_measures_start(mha_measures *measures, const mha_inspection *request, c
 void mha_measures_next_tile(mha_measures *measures, const mha_inspection *request,
                             const mha_head *head, mha_range keys);
 
-/* Fills the panel's entries in its KV head's `rows`, which lie as [head][query]. `inverse` holds
- * the reals 1 / sum of its softmaxes. */
-void mha_measures_finish(mha_row_statistics *rows, const mha_measures *measures,
-                         const mha_head *head, const mha_panel *panel, const void *weights,
-                         const void *inverse);
+/* A KV head's `rows` are reals, as [row][statistic], with -0.0 where a statistic does not apply. */
+MHA_INLINE int64_t mha_statistics_bytes(const mha_pass *pass) {
+    return mha_size_product(pass->problem->queries * pass->problem->group,
+                            MHA_STAT_COUNT * pass->kernels->real_size);
+}
 
-/* Writes the means and the counts of one head's `rows`: `unit` is sequence * heads + head. */
-void mha_average_statistics(const mha_inspection *request, const mha_problem *p,
-                            const mha_row_statistics *rows, int64_t unit);
+/* Fills the panel's `rows`. `inverse` holds the reals 1 / sum of its softmaxes. */
+void mha_measures_finish(void *rows, mha_measures *measures, const mha_head *head,
+                         const mha_panel *panel, const void *weights, const void *inverse);
+
+/* Writes the means and the counts of a head, which is `unit` = sequence * heads + head, from the
+ * `rows` of its KV head. */
+void mha_average_statistics(const mha_inspection *request, const mha_pass *pass, const void *rows,
+                            int64_t unit);
 
 #endif

@@ -1,4 +1,4 @@
-/* exp and tanh on vectors, and through them the score rules of src/attention/. */
+/* exp, log and tanh on vectors, and through them the score rules of src/attention/. */
 #ifndef MHA_KERNELS_ELEMENTARY_H
 #define MHA_KERNELS_ELEMENTARY_H
 
@@ -89,6 +89,19 @@ MHA_INLINE void exp_each_for_cells(vec *x, int vectors) {
         exp_each(TERMS(short_terms), x, vectors);
     else
         exp_each(TERMS(exp_terms), x, vectors);
+}
+
+/* For positive, normal x = 2^power m, with m near 1: log m = 2 atanh((m - 1) / (m + 1)). */
+MHA_INLINE vec vec_log(vec x) {
+    const ivec power = ((ivec)x - (ivec)vec_splat((real)0.7071067811865476)) >> FRACTION_BITS;
+    const vec m = (vec)((uvec)x - ((uvec)power << FRACTION_BITS));
+    const vec z = (m - 1) / (m + 1);
+    vec series = vec_zero();
+    UNROLLED
+    for (int odd = REAL_BYTES == 8 ? 21 : 9; odd > 0; odd -= 2)
+        series = vec_fma(series, z * z, vec_splat((real)(2.0 / odd)));
+    return vec_fma(__builtin_convertvector(power, vec), vec_splat((real)0.6931471805599453),
+                   series * z);
 }
 
 /* From m = exp(-2|x|) - 1, which keeps its relative precision near 0. */

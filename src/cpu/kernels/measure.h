@@ -68,6 +68,24 @@ MHA_INLINE void measure_tokens(const mha_tile *tile, const strip s, mha_measures
     tally_store(measures, &s, &induction, MHA_SUM_INDUCTION, MHA_SUM_INDUCTION_KEYS);
 }
 
+/* Does `count` keys of a strip together, so that their exponentials overlap. */
+MHA_INLINE vec normalize_keys(real *at, int64_t step, int count, vec shift, vec factor,
+                              vec weighted_score) {
+    vec terms[MOST_EXPONENTIALS];
+    UNROLLED
+    for (int64_t i = 0; i < count; i++)
+        terms[i] = vec_load(at + i * step) - shift;
+    exp_each(TERMS(exp_terms), terms, count);
+    UNROLLED
+    for (int64_t i = 0; i < count; i++) {
+        const vec score = vec_load(at + i * step), weight = terms[i] * factor;
+        /* The floor keeps 0 * -inf out; the weight is 0 long before it. */
+        weighted_score += weight * vec_max(vec_splat(-EXPONENT_BIAS), score - shift);
+        vec_store(at + i * step, mark_hidden(score, weight));
+    }
+    return weighted_score;
+}
+
 /* Scores become weights, with hidden pairs marked. `measures` may be NULL. */
 static void normalize(const mha_tile *tile, const void *top, const void *inverse,
                       mha_measures *measures) {
@@ -77,13 +95,11 @@ static void normalize(const mha_tile *tile, const void *top, const void *inverse
         const vec factor = strip_reals(&s, inverse);
         real *at = (real *)tile->scores + s.offset;
         vec weighted_score = vec_zero();
-        for (int64_t i = 0; i < s.count; i++, at += s.step) {
-            const vec score = vec_load(at);
-            const vec weight = vec_exp(score - shift) * factor;
-            /* The floor keeps 0 * -inf out; the weight is 0 long before it. */
-            weighted_score += weight * vec_max(vec_splat(-EXPONENT_BIAS), score - shift);
-            vec_store(at, mark_hidden(score, weight));
-        }
+        int64_t left = s.count;
+        for (; left >= 4; left -= 4, at += 4 * s.step)
+            weighted_score = normalize_keys(at, s.step, 4, shift, factor, weighted_score);
+        for (; left > 0; left--, at += s.step)
+            weighted_score = normalize_keys(at, s.step, 1, shift, factor, weighted_score);
         if (!measures)
             continue;
         add_to_sums(measures, &s, MHA_SUM_WEIGHTED_SCORE, weighted_score);

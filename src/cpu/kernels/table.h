@@ -15,6 +15,7 @@
 #include "cpu/kernels/measure.h"
 #include "cpu/kernels/rules.h"
 #include "cpu/kernels/scan.h"
+#include "cpu/kernels/statistics.h"
 #endif
 
 const mha_kernels KERNELS = {
@@ -47,6 +48,8 @@ const mha_kernels KERNELS = {
     .multiply_elements = multiply_elements,
     .normalize = normalize,
     .strongest = strongest,
+    .define_statistics = define_statistics,
+    .add_statistics = add_statistics,
     .largest_magnitude = largest_magnitude,
     .leading_run = leading_run,
     .trailing_run = trailing_run,
