@@ -190,7 +190,7 @@ static void score_again(sweep *s, int64_t index, mha_tile *tile) {
                                  .keys = tile->keys,
                                  .by_row = true};
         mha_rows rows = mha_key_rows(&room, s->head, &p->k, p->dim, tile->keys);
-        mha_score_few(&by_row, s->head, &rows, shared_part(s, s->at->few_queries));
+        mha_score_few(&by_row, s->head, &rows, 0, shared_part(s, s->at->few_queries));
         rows =
             mha_buffer_rows(s->pass->kernels, spare, by_row.stride, tile->panel->rows, rows.count);
         s->pass->kernels->pack_panel(tile->scores, tile->stride, &rows);

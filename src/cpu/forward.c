@@ -4,8 +4,10 @@
 
 #include "base/memory.h"
 #include "base/status.h"
+#include "cpu/lookahead.h"
 
 #define MOST_TASK_ROWS 256
+#define FAR_BYTES 16e6 /* so many keys and values are most likely not in L3 */
 
 typedef mha_forward plan;
 
@@ -164,7 +166,7 @@ static void run_part(void *argument, int64_t task, int worker) {
         return;
     sweep.by_row = mha_has_few_rows(pass, &sweep.own.head.sequence);
     mha_portion next;
-    if (pass->prefetches && !sweep.by_row && task + 1 < job->tasks) {
+    if ((sweep.by_row ? job->keys_are_far : pass->prefetches) && task + 1 < job->tasks) {
         find_part(&next, job, task + 1);
         sweep.next = &next;
     }
@@ -177,7 +179,7 @@ static void run_part(void *argument, int64_t task, int worker) {
 
 /* The sizes of a call, over all its sequences. */
 typedef struct survey {
-    double work;
+    double work, keys;
     int64_t unsplit_rows, split_rows, chunks; /* the most in any one KV head */
     int64_t partials;                         /* rows of chunks that need a merge */
 } survey;
@@ -195,7 +197,9 @@ static survey survey_sequences(const plan *job) {
         int64_t *most_rows = count ? &all.split_rows : &all.unsplit_rows;
         *most_rows = mha_max(*most_rows, s.queries * p->group);
         all.chunks = mha_max(all.chunks, count);
-        all.work += mha_sequence_work(p, &s) * (double)(alike ? p->batch.count : 1);
+        const double copies = (double)(alike ? p->batch.count : 1);
+        all.work += mha_sequence_work(p, &s) * copies;
+        all.keys += (double)s.valid_keys * copies;
         if (job->chunks) {
             job->chunks[index] = chunks;
             job->first_partial[index] = all.partials;
@@ -263,8 +267,14 @@ mha_status mha_forward_prepare(mha_forward *job, const mha_pass *pass) {
     job->tasks = mha_size_product(units, job->parts);
     job->team = mha_team_limit(job->team, job->tasks);
     job->team.heavy_first = mha_heavy_parts_first(pass, units, job->team.workers);
-    /* Where a token's heads lie together, they should read each chunk at about the same time. */
-    const bool heads_together = all.chunks > 1 && llabs(p->k.head) < llabs(p->k.row);
+    job->keys_are_far = all.keys * (double)(p->kv_heads * mha_element_size(p->k.dtype)) *
+                            (double)(p->dim + p->value_dim) >
+                        FAR_BYTES;
+    /* Where the heads of a token or a small page lie together, they should read each chunk at about
+     * the same time. */
+    const bool heads_together =
+        all.chunks > 1 && (llabs(p->k.head) < llabs(p->k.row) ||
+                           (job->keys_are_far && mha_has_short_streams(p, MHA_MAX_TILE_KEYS)));
     job->units_in_turn = job->team.heavy_first ? units : heads_together ? p->kv_heads : 1;
     return allocate(job, &all);
 }

@@ -19,6 +19,7 @@ typedef struct mha_forward {
     mha_row_blocks unsplit, split; /* of a KV head whose keys are whole, or in chunks */
     int64_t parts;                 /* tasks for each KV head: its blocks in each of its chunks */
     int64_t units_in_turn;
+    bool keys_are_far;
     char *workers;
 
     /* The results of chunks, which wait for their merge. */

@@ -219,11 +219,12 @@ typedef struct mha_kernels {
     double (*peak_loop)(int64_t rounds); /* returns the FLOPs done */
 
     /* few_dots.h and few_sums.h: c[i][j] = scale a[i] . rows[j], and c[i][:] += sum of a[i][j]
-     * rows[j], with a in cells. The order of that sum depends on the rows' `origin`. */
+     * rows[j], with a in cells. The order of that sum depends on the rows' `origin`. While
+     * they read a row, they fetch what lies `ahead` bytes past it, or if that is 0, later rows. */
     void (*few_dots)(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
-                     double scale, const mha_rows *rows);
+                     double scale, const mha_rows *rows, int64_t ahead);
     void (*few_sums)(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
-                     const mha_rows *rows, mha_origin origin, bool guarded);
+                     const mha_rows *rows, int64_t ahead, mha_origin origin, bool guarded);
 
     /* rules.h. `bias` and `slopes` may be NULL. They lie as the tile does, but for a stride. */
     void (*apply_rules)(const mha_tile *tile, const mha_problem *problem, const void *bias,

@@ -58,3 +58,24 @@ void mha_look_at_visit(mha_lookahead *ahead, const mha_panel *panel) {
     advance(&ahead->in_sweep, work);
     advance(&ahead->in_tile, work);
 }
+
+static intptr_t address_of(const mha_head *head, const mha_view *view, int64_t key) {
+    return (intptr_t)mha_key_row(head->pass->problem, view, &head->sequence, head->kv_head, key);
+}
+
+mha_hops mha_find_hops(const mha_portion *own, const mha_portion *next, mha_range tile) {
+    const mha_problem *p = own->head.pass->problem;
+    const int64_t size = mha_element_size(p->k.dtype);
+    const bool alike =
+        p->v.given && p->k.row == p->v.row && p->k.column == size && p->v.column == size;
+    if (!alike || !mha_has_short_streams(p, mha_range_length(tile)))
+        return (mha_hops){0, 0};
+    const intptr_t values = address_of(&own->head, &p->v, tile.begin);
+    const int64_t key = tile.begin - own->keys.begin + next->keys.begin;
+    const bool in_step =
+        !p->block_table.given || tile.begin / p->page_size == (tile.end - 1) / p->page_size ||
+        (next->head.sequence.index == own->head.sequence.index && key == tile.begin);
+    return (mha_hops){values - address_of(&own->head, &p->k, tile.begin),
+                      in_step && key < next->keys.end ? address_of(&next->head, &p->k, key) - values
+                                                      : 0};
+}

@@ -78,4 +78,20 @@ MHA_INLINE mha_rows mha_rows_to_fetch(char *start[MHA_MAX_LANES], const mha_look
     return rows;
 }
 
+/* The few-row kernels fetch along their streams. If those are short, as in a short context or in
+ * small pages, they end before that pays. */
+MHA_INLINE bool mha_has_short_streams(const mha_problem *p, int64_t keys) {
+    const int64_t bytes = p->dim * mha_element_size(p->k.dtype);
+    return mha_size_product(keys, bytes) <= 32 << 10 ||
+           (p->block_table.given && mha_size_product(p->page_size, bytes) <= 8 << 10);
+}
+
+/* Then keys fetch their values, and values the keys of the next task. These are the bytes from each
+ * row to that one, or 0 if that varies. */
+typedef struct mha_hops {
+    int64_t to_values, to_next_keys;
+} mha_hops;
+
+mha_hops mha_find_hops(const mha_portion *own, const mha_portion *next, mha_range tile);
+
 #endif

@@ -165,10 +165,10 @@ static void multiply_few(const task *t, mha_range step) {
         const char *x = mha_reals_at(kernels, t->memory + at->few_x,
                                      mha_cells(at->few_products, depth.begin - t->packed.begin));
         if (t->w->transposed) {
-            at->few_products->few_sums(sums, stride, x, at->few_x_stride, tokens, &weights,
+            at->few_products->few_sums(sums, stride, x, at->few_x_stride, tokens, &weights, 0,
                                        (mha_origin){mha_height(t->w), weights.dtype}, false);
         } else {
-            at->few_products->few_dots(dots, stride, x, at->few_x_stride, tokens, 1, &weights);
+            at->few_products->few_dots(dots, stride, x, at->few_x_stride, tokens, 1, &weights, 0);
             kernels->add_rows(&totals, dots, stride);
         }
     }

@@ -98,7 +98,8 @@ static void sum_columns(void *argument, int64_t index, int worker) {
         mha_rows rows =
             stored_block(start, job->matrix,
                          mha_range_from(row, SUM_BLOCK, mha_stored_rows(job->matrix)), columns);
-        kernels->few_sums(part, 0, ones, 0, 1, &rows, (mha_origin){SUM_BLOCK, rows.dtype}, false);
+        kernels->few_sums(part, 0, ones, 0, 1, &rows, 0, (mha_origin){SUM_BLOCK, rows.dtype},
+                          false);
         rows = mha_buffer_rows(kernels, total, 0, 1, SUM_BLOCK);
         kernels->add_rows(&rows, part, 0);
     }

@@ -74,12 +74,12 @@ void mha_pack_few_queries(void *cells, const mha_panel *panel, const mha_head *h
     products->pack_rows(cells, mha_whole_vectors(products, p->dim), &rows);
 }
 
-void mha_score_few(const mha_tile *tile, const mha_head *head, const mha_rows *keys,
+void mha_score_few(const mha_tile *tile, const mha_head *head, const mha_rows *keys, int64_t ahead,
                    const void *queries) {
     const mha_kernels *products = head->pass->products;
     products->few_dots(tile->scores, tile->stride, queries,
                        mha_whole_vectors(products, keys->columns), tile->panel->rows,
-                       head->pass->problem->scale, keys);
+                       head->pass->problem->scale, keys, ahead);
 }
 
 void mha_apply_rules(const mha_tile *tile, const mha_head *head, void *room, void *slopes) {

@@ -17,7 +17,7 @@ void mha_score_panel(mha_tile *tile, const mha_head *head, const mha_operand *ke
 
 /* The same two steps for few rows and a [row][key] tile. */
 void mha_pack_few_queries(void *cells, const mha_panel *panel, const mha_head *head);
-void mha_score_few(const mha_tile *tile, const mha_head *head, const mha_rows *keys,
+void mha_score_few(const mha_tile *tile, const mha_head *head, const mha_rows *keys, int64_t ahead,
                    const void *queries);
 
 /* Turns dot products into scores. `room` is as large as the tile; `slopes` is for backward. */

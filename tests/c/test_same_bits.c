@@ -153,6 +153,38 @@ RANDOM_TEST(a_sequence_alone_and_in_a_batch, 80) {
     }
 }
 
+/* Large calls look up the next task's pages and scales. Here the pages repeat, so that a small pool
+ * stands for 30 MB, and an address made from a slot past a sequence's end would be far outside. */
+RANDOM_TEST(a_large_paged_batch_and_its_sequences_alone, 6) {
+    enum { SEQUENCES = 90, HEADS = 2, PAGES = 5, PAGE_SIZE = 16, SLOTS = 70, DIM = 128 };
+    problem p =
+        plain_problem(MHA_BF16, SEQUENCES, HEADS * PICK(1, 2), HEADS, PICK(1, 1, 5), 0, DIM);
+    const ref_index rows = SHAPE(PAGES, HEADS, PAGE_SIZE);
+    const bool quantized = one_in(2);
+    p.k = integers(dense(quantized ? MHA_I8 : p.dtype, REF_AT(rows, DIM)), -2, 2);
+    p.v = integers(blank_like(p.k), -2, 2);
+    p.options.k_scales = p.options.v_scales =
+        quantized ? uniform(dense(MHA_F32, rows), 0.1, 1) : NULL;
+    mha_tensor *table = integers(dense(MHA_I32, SHAPE(SEQUENCES, SLOTS)), 0, PAGES - 1);
+    mha_tensor *lengths = dense(MHA_I32, SHAPE(SEQUENCES));
+    for (int64_t s = 0; s < SEQUENCES; s++) {
+        const int64_t length = s % 8 ? random_between(500, 1100) : PICK(0, 1, 30);
+        const int64_t used = (length + PAGE_SIZE - 1) / PAGE_SIZE;
+        filled(slice(lengths, 0, s, 1), (double)length);
+        filled(slice(slice(table, 0, s, 1), 1, used, SLOTS - used), INT32_MAX);
+    }
+    p.options.block_table = table;
+    p.options.kv_lens = lengths;
+    const forward whole = run_forward(&p, 0);
+    for (int64_t s = 0; s < SEQUENCES; s += 7) {
+        const mha_tensor *out = slice(whole.out, 0, s, 1), *alone = blank_like(out);
+        p.options.block_table = slice(table, 0, s, 1);
+        p.options.kv_lens = slice(lengths, 0, s, 1);
+        CHECK_OK(mha_attention(slice(p.q, 0, s, 1), p.k, p.v, alone, &p.options));
+        check_same_bits("out", alone, out);
+    }
+}
+
 /* A few hidden keys start the second chunk, where the sample that looks for holes may miss them. */
 TEST(equal_sequences_with_a_small_hole_get_equal_bits) {
     enum { COPIES = 16, KEYS = 1024, DIM = 32 };

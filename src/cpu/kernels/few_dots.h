@@ -194,7 +194,7 @@ MHA_INLINE bool fetching_helps(const mha_rows *rows, int64_t a_rows) {
 
 /* Rows of a are padded with zeros to whole vectors. Rows of c are whole vectors too. */
 static void few_dots(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
-                     double scale, const mha_rows *rows) {
+                     double scale, const mha_rows *rows, int64_t ahead) {
     dotting d;
     d.c_stride = c_stride;
     d.a_stride = a_stride;
@@ -204,7 +204,8 @@ static void few_dots(void *c, int64_t c_stride, const void *a, int64_t a_stride,
     d.fetches_ends = ends_need_fetching(rows);
     d.in_streams = rows->count > FEW_TO_STREAM;
     d.turns = GROUP_ROWS;
-    const int64_t ahead = fetching_helps(rows, a_rows) ? fetch_distance(rows, a_rows) : 0;
+    if (!ahead && fetching_helps(rows, a_rows))
+        ahead = fetch_distance(rows, a_rows);
     const int64_t length = stream_length(rows->count);
     for (int64_t position = 0; position < length; position += d.groups * STREAM_ROWS) {
         /* Groups repeat until the last stream ends, but a second pass needs them to stay in L1. */

@@ -191,7 +191,7 @@ MHA_INLINE int64_t group_steps(int64_t a_rows, int64_t width, mha_dtype dtype) {
 }
 
 static void few_sums(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
-                     const mha_rows *rows, mha_origin origin, bool guarded) {
+                     const mha_rows *rows, int64_t ahead, mha_origin origin, bool guarded) {
     summing s;
     s.c_stride = c_stride;
     s.a_stride = a_stride;
@@ -200,7 +200,7 @@ static void few_sums(void *c, int64_t c_stride, const void *a, int64_t a_stride,
     s.guarded = guarded;
     s.fetches_ends = ends_need_fetching(rows);
     s.cells = 0;
-    s.ahead = fetch_distance(rows, a_rows);
+    s.ahead = ahead ? ahead : fetch_distance(rows, a_rows);
     const int64_t length = stream_length(rows->count);
     const int64_t steps = group_steps(a_rows, origin.columns, origin.dtype);
     for (int64_t position = 0; position < length; position += steps) {
