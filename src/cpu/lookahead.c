@@ -1,13 +1,13 @@
 #include "cpu/lookahead.h"
 
-static int64_t keys_met(const mha_panel *panel, mha_range keys) {
-    return mha_max(mha_range_length(mha_range_overlap(panel->seen, keys)), 0);
+static int64_t pairs_met(const mha_panel *panel, mha_range keys) {
+    return mha_max(mha_range_length(mha_range_overlap(panel->seen, keys)), 0) * panel->lanes;
 }
 
 static mha_progress start_work(const mha_lookahead *ahead, mha_range keys) {
     int64_t work = 0;
     for (int64_t index = 0; index < ahead->panel_count; index++)
-        work += keys_met(&ahead->panels[index], keys);
+        work += pairs_met(&ahead->panels[index], keys);
     return (mha_progress){work, work, work};
 }
 
@@ -54,7 +54,7 @@ void mha_look_at_tile(mha_lookahead *ahead, mha_range span) {
 }
 
 void mha_look_at_visit(mha_lookahead *ahead, const mha_panel *panel) {
-    const int64_t work = keys_met(panel, ahead->span);
+    const int64_t work = pairs_met(panel, ahead->span);
     advance(&ahead->in_sweep, work);
     advance(&ahead->in_tile, work);
 }

@@ -6,7 +6,8 @@
 
 #include "cpu/keys.h"
 
-/* All the work, in keys that panels meet, and what is left before and after the visit at hand. */
+/* All the work, in pairs of a key and a lane, and what is left before and after the visit at hand.
+ */
 typedef struct mha_progress {
     int64_t work, before, after;
 } mha_progress;
@@ -14,12 +15,16 @@ typedef struct mha_progress {
 /* The visit's share of some rows. They come late, so that they stay in the cache, and in few
  * visits, as a product that fetches anything is a little slower. */
 MHA_INLINE mha_range mha_share_of(mha_range rows, const mha_progress *left) {
-    const int64_t work_a_row = 3, count = mha_range_length(rows);
-    const int64_t work = mha_min(left->work, work_a_row * count);
+    const int64_t pairs_a_row = 64, count = mha_range_length(rows);
+    const int64_t work = mha_min(left->work, pairs_a_row * count);
     if (left->after >= work)
         return (mha_range){0, 0};
-    return (mha_range){left->before >= work ? rows.begin : rows.end - count * left->before / work,
-                       left->after ? rows.end - count * left->after / work : rows.end};
+    if (left->before >= work && left->after == 0)
+        return rows;
+    const double rate = (double)count / (double)work;
+    return (mha_range){left->before >= work ? rows.begin
+                                            : rows.end - (int64_t)(rate * (double)left->before),
+                       rows.end - (int64_t)(rate * (double)left->after)};
 }
 
 /* Rows or keys to fetch, and whose they are. */
