@@ -2,6 +2,9 @@
 
 #include <math.h>
 
+#define SAMPLE_STEP 256
+#define SAMPLE_PERIOD 16 /* rows */
+
 /* Elements are compared as bits, so one scan serves every dtype. */
 
 static uint64_t hidden_pattern(mha_dtype dtype) {
@@ -83,14 +86,21 @@ mha_range mha_trim_hidden(const mha_view *mask, const mha_kernels *kernels, cons
     return keys;
 }
 
-/* Looks at one key in SAMPLE_STEP. Neighbouring rows look at different ones, so that together the
- * rows of a panel find a hole as wide as a tile. */
+/* Each look waits on memory, so it fetches the same key in a later row, which will look there too.
+ */
+MHA_INLINE bool look_for_hidden(const mha_view *mask, const char *row, int64_t key) {
+    const char *element = row + key * mask->column;
+    __builtin_prefetch(mha_guess(element, SAMPLE_PERIOD * mask->row));
+    return mha_load_number(element, mask->dtype) == -INFINITY;
+}
+
+/* Looks at the ends, and at one key in SAMPLE_STEP. Neighbouring rows look at different ones, so
+ * that together the rows of a panel find a hole as wide as a tile. */
 static bool finds_hidden(const mha_view *mask, const char *row, mha_range keys, int64_t number) {
-    enum { SAMPLE_STEP = 256 };
-    bool found = mha_load_number(row + keys.begin * mask->column, mask->dtype) == -INFINITY;
-    for (int64_t key = keys.begin + number * 80 % SAMPLE_STEP; !found && key < keys.end;
-         key += SAMPLE_STEP)
-        found = mha_load_number(row + key * mask->column, mask->dtype) == -INFINITY;
+    bool found = look_for_hidden(mask, row, keys.begin) || look_for_hidden(mask, row, keys.end - 1);
+    for (int64_t key = keys.begin + number * 5 % SAMPLE_PERIOD * (SAMPLE_STEP / SAMPLE_PERIOD);
+         !found && key < keys.end; key += SAMPLE_STEP)
+        found = look_for_hidden(mask, row, key);
     return found;
 }
 

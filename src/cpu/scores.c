@@ -30,13 +30,16 @@ MHA_INLINE const char *ready_bias(const mha_tile *tile, const mha_head *head) {
 }
 
 void mha_score_panel(mha_tile *tile, const mha_head *head, const mha_operand *keys, int64_t skipped,
-                     const void *queries, void *next_top, mha_rows prefetch[MHA_PREFETCHES]) {
+                     const void *queries, void *next_top, const mha_rows prefetch[MHA_PREFETCHES]) {
     const mha_problem *p = head->pass->problem;
     const mha_kernels *products = head->pass->products;
     char *start[MHA_MAX_LANES];
+    mha_rows with_mask[MHA_PREFETCHES];
     if (tile->panel->reads_mask && p->mask.row && !head->pass->mask.transposed &&
         p->queries * p->keys > 128 * 128) {
-        prefetch[1] = mha_panel_key_columns(start, tile->panel, head, &p->mask, tile->keys);
+        with_mask[0] = prefetch[0];
+        with_mask[1] = mha_panel_key_columns(start, tile->panel, head, &p->mask, tile->keys);
+        prefetch = with_mask;
     }
     const mha_range clear = mha_range_overlap(tile->panel->clear, tile->keys);
     /* The product can finish the scores unless another rule comes first. */

@@ -13,7 +13,7 @@ void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head)
  * NULL, and says so in the tile. Meanwhile it fetches `prefetch`, whose last entry gives way to the
  * tile's part of a large mask. */
 void mha_score_panel(mha_tile *tile, const mha_head *head, const mha_operand *keys, int64_t skipped,
-                     const void *queries, void *next_top, mha_rows prefetch[MHA_PREFETCHES]);
+                     const void *queries, void *next_top, const mha_rows prefetch[MHA_PREFETCHES]);
 
 /* The same two steps for few rows and a [row][key] tile. */
 void mha_pack_few_queries(void *cells, const mha_panel *panel, const mha_head *head);
