@@ -158,9 +158,12 @@ MHA_INLINE part find_part(mha_portion *portion, const plan *job, int64_t task) {
 static void run_part(void *argument, int64_t task, int worker) {
     const plan *job = argument;
     const mha_pass *pass = job->pass;
-    mha_sweep sweep = {.layout = &job->layout,
-                       .memory = job->workers + worker * job->layout.bytes,
-                       .with_values = pass->problem->value_dim > 0};
+    mha_sweep sweep; /* Zeroing it all would take a twentieth of a tiny task. */
+    sweep.layout = &job->layout;
+    sweep.memory = job->workers + worker * job->layout.bytes;
+    sweep.with_values = pass->problem->value_dim > 0;
+    sweep.next = NULL;
+    sweep.kept = NULL;
     part at = find_part(&sweep.own, job, task);
     if (mha_range_is_empty(sweep.own.rows))
         return;

@@ -75,20 +75,19 @@ MHA_INLINE mha_operand mha_key_vectors(const mha_pass *pass, const mha_rows *row
 /* Bytes of the buffer below, for keys or values. */
 int64_t mha_stream_buffer_bytes(const mha_pass *pass);
 
-/* Keys or values for the few-row kernels. Transposed ones are copied, not read by other kernels,
- * which would give other bits. */
-MHA_INLINE mha_rows mha_key_streams(const mha_pass *pass, mha_rows rows, void *buffer) {
+/* Makes keys or values fit the few-row kernels. Transposed ones are copied, not read by other
+ * kernels, which would give other bits. */
+MHA_INLINE void mha_key_streams(mha_rows *rows, const mha_pass *pass, void *buffer) {
     const mha_kernels *products = pass->products;
-    if (!mha_lie_transposed(&rows))
-        return rows;
-    const int64_t stride = mha_padded_stride(products, mha_cells(products, rows.columns));
-    products->pack_rows(buffer, stride, &rows);
-    rows = mha_buffer_rows(products, buffer, stride, rows.count, rows.columns);
+    if (!mha_lie_transposed(rows))
+        return;
+    const int64_t stride = mha_padded_stride(products, mha_cells(products, rows->columns));
+    products->pack_rows(buffer, stride, rows);
+    *rows = mha_buffer_rows(products, buffer, stride, rows->count, rows->columns);
     if (products->paired) {
-        rows.dtype = MHA_BF16;
-        rows.step = 2;
+        rows->dtype = MHA_BF16;
+        rows->step = 2;
     }
-    return rows;
 }
 
 /* The same operand, from `keys` keys further on. */

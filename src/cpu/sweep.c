@@ -120,9 +120,8 @@ static void sweep_few_rows(const mha_sweep *sweep) {
         mha_key_addresses room;
         const mha_hops ahead =
             sweep->next ? mha_find_hops(&sweep->own, sweep->next, tile.keys) : (mha_hops){0, 0};
-        const mha_rows keys =
-            mha_key_streams(head->pass, mha_key_rows(&room, head, &p->k, p->dim, tile.keys),
-                            sweep->memory + sweep->layout->keys);
+        mha_rows keys = mha_key_rows(&room, head, &p->k, p->dim, tile.keys);
+        mha_key_streams(&keys, head->pass, sweep->memory + sweep->layout->keys);
         mha_score_few(&tile, head, &keys, ahead.to_values, queries);
         const void *weights = weigh_tile(sweep, 0, &tile);
         if (!sweep->with_values)
@@ -131,9 +130,8 @@ static void sweep_few_rows(const mha_sweep *sweep) {
         if (has_outputs)
             rescale_few_outputs(sweep, outputs, stride);
         has_outputs = true;
-        const mha_rows values =
-            mha_key_streams(head->pass, mha_key_rows(&room, head, &p->v, p->value_dim, tile.keys),
-                            sweep->memory + sweep->layout->keys);
+        mha_rows values = mha_key_rows(&room, head, &p->v, p->value_dim, tile.keys);
+        mha_key_streams(&values, head->pass, sweep->memory + sweep->layout->keys);
         head->pass->products->few_sums(outputs, stride, weights, tile.stride, panel->rows, &values,
                                        ahead.to_next_keys, (mha_origin){p->value_dim, p->v.dtype},
                                        sweep->careful);
