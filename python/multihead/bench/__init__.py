@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHAPES",
         help=f"random shapes instead of the workloads; default: {SWEEP_SHAPES} of them",
     )
-    add("--seed", type=int, default=14, help="of the sweep; default: 14")
+    add("--seed", type=int, default=15, help="of the sweep; default: 15")
     add("--json", type=Path, metavar="FILE", help="also save every measurement")
 
 
