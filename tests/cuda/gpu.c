@@ -37,10 +37,19 @@ mha_cuda_context gpu_context(void) {
 void *gpu_memory(size_t bytes) {
     CHECK(copy_count < MOST_COPIES);
     void *memory = NULL;
-    CHECK_CUDA(bytes < VAST ? cudaMalloc(&memory, bytes ? bytes : 1)
-                            : cudaMallocManaged(&memory, bytes, cudaMemAttachGlobal));
+    CHECK_CUDA(cudaMalloc(&memory, bytes ? bytes : 1));
     copies[copy_count++] = (copy){.allocation = memory};
     return memory;
+}
+
+/* Vast tensors lie in each other's gaps, since no GPU could hold them side by side. */
+static char *vast_memory(int64_t bytes) {
+    const int64_t shift = 1 << 20, size = (INT64_C(1) << 34) + MOST_COPIES * shift;
+    static void *memory;
+    CHECK(copy_count < MOST_COPIES && copy_count * shift + bytes <= size);
+    if (!memory)
+        CHECK_CUDA(cudaMalloc(&memory, (size_t)size));
+    return (char *)memory + copy_count++ * shift;
 }
 
 static void transfer(const copy *c, const mha_tensor *to, const mha_tensor *from) {
@@ -67,8 +76,9 @@ static const mha_tensor *upload(const mha_tensor *tensor, bool is_output) {
     }
     const int64_t lead =
         (int64_t)(((uintptr_t)tensor->data - (uintptr_t)c.before) % 16) / size * size;
-    c.allocation = gpu_memory((size_t)(lead + c.bytes));
-    c.device.data = (char *)c.allocation + lead + c.before;
+    c.allocation = c.bytes < VAST ? gpu_memory((size_t)(lead + c.bytes)) : NULL;
+    char *first = c.allocation ? c.allocation : vast_memory(lead + c.bytes);
+    c.device.data = first + lead + c.before;
     copies[copy_count - 1] = c;
     transfer(&c, &c.device, &c.host);
     return view(&c.device);

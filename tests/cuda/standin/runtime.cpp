@@ -160,10 +160,6 @@ cudaError_t cudaMalloc(void **memory, size_t size) {
     return captures ? failure(cudaErrorStreamCaptureUnsupported) : allocate(memory, size);
 }
 
-cudaError_t cudaMallocManaged(void **memory, size_t size, unsigned) {
-    return cudaMalloc(memory, size);
-}
-
 cudaError_t cudaFree(void *memory) {
     if (captures)
         return failure(cudaErrorStreamCaptureUnsupported);
