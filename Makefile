@@ -9,6 +9,7 @@ BIN := $(MULTIHEAD_VENV)/bin
 PYTHON := PYTHONPATH=$(CURDIR)/python $(BIN)/python
 DRIVER := $(CURDIR)/build/release/bench/mha_bench
 PYTEST := PATH=$(BIN):$$PATH MULTIHEAD_BENCH_DRIVER=$(DRIVER) $(PYTHON) -m pytest -q
+WITH_CLANG = -DCMAKE_C_COMPILER=$$(scripts/find-clang)
 
 # With ccache, clones and packages share their object files.
 export CMAKE_C_COMPILER_LAUNCHER ?= $(shell command -v ccache)
@@ -24,7 +25,7 @@ MAKEFLAGS += --no-print-directory
 
 # $(call build,PRESET,CMAKE OPTIONS,TARGETS)
 define build
-cmake --preset $1 --log-level=WARNING -DMHA_WERROR=$(WERROR) $2 >/dev/null
+cmake --preset $1 --log-level=WARNING -DCMAKE_COMPILE_WARNING_AS_ERROR=$(WERROR) $2 >/dev/null
 cmake --build build/$1 --parallel $(JOBS) $(if $3,--target $3)
 endef
 
@@ -40,15 +41,15 @@ help: ## this list
 
 # ---- Examples ----
 
-run: c-tools ## one layer in C, with its error and its speed
+run: ## one layer in C, with its error and its speed
 	@$(call build,release,,example_layer)
 	@build/release/examples/layer
 
-generate: c-tools ## prefill, then decode with a KV cache
+generate: ## prefill, then decode with a KV cache
 	@$(call build,release,,example_generate)
 	@build/release/examples/generate
 
-emerge: c-tools ## train a toy model until an induction head appears (SEED=n)
+emerge: ## train a toy model until an induction head appears (SEED=n)
 	@$(call build,release,,example_emerge)
 	@build/release/examples/emerge $(SEED)
 
@@ -62,7 +63,7 @@ test-native: release ## the C tests and examples on this CPU
 	$(call ctest,release,100,-L 'cpu|example')
 
 test-install: release ## C and C++ programs against the installed library
-	@scripts/need c++ pkg-config
+	@scripts/need pkg-config
 	tests/release/c_library.sh build/release
 
 test-sanitizers: sanitizers ## every x86 kernel set under ASan and UBSan, and a short fuzzing run
@@ -70,12 +71,12 @@ test-sanitizers: sanitizers ## every x86 kernel set under ASan and UBSan, and a 
 
 test-races: test-tools ## many callers and many workers under ThreadSanitizer
 	@scripts/need clang
-	$(call build,races,-DCMAKE_C_COMPILER=$$(scripts/find-clang),test_threads test_same_bits test_statistics)
+	$(call build,races,$(WITH_CLANG),test_threads test_same_bits test_statistics)
 	$(call ctest,races,10,-R 'threads|same_bits|statistics')
 
 test-neon: test-tools ## the Arm kernels under qemu
-	@scripts/need arm-compiler qemu
-	$(call build,neon)
+	@scripts/need clang arm-libraries qemu
+	$(call build,neon,$(WITH_CLANG))
 	MHA_ISA=neon $(call ctest,neon,15,-L cpu)
 
 test-old-cpus: release ## start-up on emulated CPUs without AVX2
@@ -92,7 +93,6 @@ test-distributed: python ## several ranks on this machine
 	$(PYTEST) -m distributed $(ARGS)
 
 test-cuda: python ## the CUDA back end: on a stand-in for the GPU, and on a GPU if there is one
-	@scripts/need c++
 	PYTHON=$(BIN)/python JOBS=$(JOBS) WERROR=$(WERROR) tests/cuda/run
 
 test-packages: venv ## the sdist, the wheel and `pip install git+file://`, outside the checkout
@@ -118,8 +118,8 @@ lint: python ## clang-format, clang-tidy, ruff and mypy
 	$(BIN)/ruff format --check . scripts/make-venv
 	$(BIN)/ruff check . scripts/make-venv
 	$(BIN)/mypy
-	@scripts/need arm-compiler
-	cmake --preset neon >/dev/null
+	@scripts/need clang arm-libraries
+	cmake --preset neon $(WITH_CLANG) >/dev/null
 	PATH=$(BIN):$$PATH scripts/tidy $(JOBS)
 
 format: venv ## rewrite the sources in the project's style
@@ -147,18 +147,15 @@ bench-cuda: ## the CUDA back end beside PyTorch's; needs a GPU, and installs not
 
 # ---- Set-up ----
 
-c-tools:
-	@scripts/need compiler cmake
-
 test-tools:
-	@scripts/need compiler cmake ccache git
+	@scripts/need ccache git
 
 release: test-tools
 	$(call build,release)
 
 sanitizers: test-tools
-	@scripts/need clang simde c++
-	$(call build,sanitizers,-DCMAKE_C_COMPILER=$$(scripts/find-clang))
+	@scripts/need clang simde
+	$(call build,sanitizers,$(WITH_CLANG))
 
 venv: test-tools
 	@scripts/need python

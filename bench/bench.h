@@ -50,9 +50,9 @@ void report_balance(struct problem *problem);
 
 /* ---- driver.c -------------------------------------------------------------------------------- */
 
-_Noreturn void fail(const char *what, const char *detail);
+[[noreturn]] void fail(const char *what, const char *detail);
 void require(mha_status status);
-double now(void); /* in seconds */
+double now(); /* in seconds */
 void *allocate(size_t bytes);
 
 #endif

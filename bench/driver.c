@@ -8,7 +8,10 @@
 #include <sys/mman.h>
 #include <time.h>
 
-enum { MAX_CALLS = 1U << 20U, ROUNDS = 5, CACHE_LINE = 64, HUGE_PAGE = 2U << 20U };
+constexpr int MAX_CALLS = 1 << 20;
+constexpr int ROUNDS = 5;
+constexpr int CACHE_LINE = 64;
+constexpr int HUGE_PAGE = 2 << 20;
 
 static const char USAGE[] =
     "mha_bench CASES [DTYPE [THREADS [SECONDS | memory | balance]]]\n"
@@ -21,7 +24,7 @@ static const char USAGE[] =
     "  memory   print the memory needed beyond the tensors\n"
     "  balance  print how the work divides among THREADS simulated threads";
 
-_Noreturn void fail(const char *what, const char *detail) {
+[[noreturn]] void fail(const char *what, const char *detail) {
     fprintf(stderr, "%s: %s\n", what, detail);
     exit(EXIT_FAILURE);
 }
@@ -45,7 +48,7 @@ void *allocate(size_t bytes) {
     return memset(memory, 0, bytes);
 }
 
-double now(void) {
+double now() {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
@@ -94,8 +97,8 @@ static void set_threads(const char *text) {
 }
 
 /* Answers the harness as python/multihead/bench/worker.py does, which describes the requests. */
-static void serve(void) {
-    struct problem *problem = NULL;
+static void serve() {
+    struct problem *problem = nullptr;
     char line[512], text[256], dtype[16], threads[16];
     printf("{\"version\": \"%s\"}\n", MHA_VERSION);
     while (fflush(stdout) == 0 && fgets(line, sizeof line, stdin)) {
@@ -108,7 +111,7 @@ static void serve(void) {
             save_outputs(problem);
             printf("{\"seconds\": %g}\n", seconds);
         } else if (problem && sscanf(line, "time %255s", text) == 1) {
-            printf("{\"seconds\": %g}\n", time_round(problem, strtod(text, NULL)));
+            printf("{\"seconds\": %g}\n", time_round(problem, strtod(text, nullptr)));
         } else {
             fail("bad request", line);
         }
@@ -125,14 +128,14 @@ int main(int argc, char **argv) {
     }
     const char *dtype = argc > 2 ? argv[2] : "f32";
     const char *report = argc > 4 ? argv[4] : "0.5";
-    double seconds = strtod(report, NULL);
+    double seconds = strtod(report, nullptr);
     bool memory = strcmp(report, "memory") == 0, balance = strcmp(report, "balance") == 0;
     if (!memory && !balance && !(seconds > 0))
         fail("usage", USAGE);
     set_threads(argc > 3 ? argv[3] : "0");
 
     char *rest;
-    for (char *name = strtok_r(argv[1], " ", &rest); name; name = strtok_r(NULL, " ", &rest)) {
+    for (char *name = strtok_r(argv[1], " ", &rest); name; name = strtok_r(nullptr, " ", &rest)) {
         struct shape shape = parse_shape(name, dtype);
         struct problem *problem = create_problem(&shape, false);
         printf("%-15s %-4s %2d threads ", name, dtype, mha_get_num_threads());

@@ -21,6 +21,6 @@ void report_memory(struct problem *problem) {
     atomic_store(&total, 0);
     mha_set_allocator(&(mha_allocator){counted_allocate, counted_release, &total});
     run_problem(problem);
-    mha_set_allocator(NULL);
+    mha_set_allocator(nullptr);
     printf("%.2f MB allocated\n", (double)atomic_load(&total) / 1e6);
 }

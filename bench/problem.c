@@ -6,14 +6,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_BUFFERS = 24 };
+constexpr int MAX_BUFFERS = 24;
 
 static const double SOFTCAP_VALUE = 5;
 
 struct buffer {
     mha_tensor tensor;
     size_t count;
-    const char *output_name; /* NULL unless the harness checks it */
+    const char *output_name; /* null unless the harness checks it */
 };
 
 struct problem {
@@ -102,7 +102,7 @@ static const mha_tensor *add_input(struct problem *p, const char *name, mha_tens
 }
 
 static mha_tensor head_tensor(const struct shape *s, int64_t heads, int64_t length) {
-    mha_tensor tensor = MHA_TENSOR(NULL, s->dtype, s->batch, heads, length, s->dim);
+    mha_tensor tensor = MHA_TENSOR(nullptr, s->dtype, s->batch, heads, length, s->dim);
     if (s->layout == TOKENS_FIRST) {
         tensor.strides[1] = s->dim;
         tensor.strides[2] = heads * s->dim;
@@ -111,13 +111,13 @@ static mha_tensor head_tensor(const struct shape *s, int64_t heads, int64_t leng
 }
 
 static mha_tensor token_tensor(const struct shape *s, int64_t heads) {
-    return MHA_TENSOR(NULL, s->dtype, s->batch, s->q_len, heads * s->dim);
+    return MHA_TENSOR(nullptr, s->dtype, s->batch, s->q_len, heads * s->dim);
 }
 
 static const mha_tensor *add_boolean_mask(struct problem *p, int64_t sequences, int64_t queries) {
     int64_t keys = p->shape.kv_len;
     const struct buffer *mask =
-        add_buffer(p, MHA_TENSOR(NULL, MHA_BOOL, sequences, 1, queries, keys));
+        add_buffer(p, MHA_TENSOR(nullptr, MHA_BOOL, sequences, 1, queries, keys));
     if (p->from_files) {
         transfer(mask, "mask", false);
         return &mask->tensor;
@@ -132,14 +132,15 @@ static const mha_tensor *add_boolean_mask(struct problem *p, int64_t sequences, 
 }
 
 static const mha_tensor *add_lengths(struct problem *p) {
-    const mha_tensor *lengths = add_output(p, NULL, MHA_TENSOR(NULL, MHA_I64, p->shape.batch));
+    const mha_tensor *lengths =
+        add_output(p, nullptr, MHA_TENSOR(nullptr, MHA_I64, p->shape.batch));
     for (int64_t i = 0; i < p->shape.batch; i++)
         ((int64_t *)lengths->data)[i] = visible_keys(&p->shape, i, 0).end;
     return lengths;
 }
 
 static const mha_tensor *add_slopes(struct problem *p) {
-    const mha_tensor *slopes = add_output(p, NULL, MHA_TENSOR(NULL, MHA_F32, p->shape.heads));
+    const mha_tensor *slopes = add_output(p, nullptr, MHA_TENSOR(nullptr, MHA_F32, p->shape.heads));
     for (int64_t i = 0; i < p->shape.heads; i++)
         ((float *)slopes->data)[i] = exp2f(-8 * (float)(i + 1) / (float)p->shape.heads);
     return slopes;
@@ -160,7 +161,7 @@ static void set_options(struct problem *p) {
         options->mask = add_boolean_mask(p, s->batch, 1);
     else if (s->mask == BIAS)
         options->mask =
-            add_input(p, "mask", MHA_TENSOR(NULL, s->dtype, 1, s->heads, s->q_len, s->kv_len));
+            add_input(p, "mask", MHA_TENSOR(nullptr, s->dtype, 1, s->heads, s->q_len, s->kv_len));
     else if (s->mask != NONE && s->mask != CAUSAL)
         options->mask = add_boolean_mask(p, 1, s->q_len);
 
@@ -169,12 +170,12 @@ static void set_options(struct problem *p) {
     else if (s->option == ALIBI)
         options->alibi = add_slopes(p);
     else if (s->option == SINKS)
-        options->sinks = add_input(p, "sinks", MHA_TENSOR(NULL, s->dtype, s->heads));
+        options->sinks = add_input(p, "sinks", MHA_TENSOR(nullptr, s->dtype, s->heads));
 
     if (s->op == BACKWARD || s->op == LAYER_BACKWARD) {
         mha_dtype accumulator = s->dtype == MHA_F64 ? MHA_F64 : MHA_F32;
-        options->normalizer =
-            add_output(p, NULL, MHA_TENSOR(NULL, accumulator, s->batch, s->heads, s->q_len, 2));
+        options->normalizer = add_output(
+            p, nullptr, MHA_TENSOR(nullptr, accumulator, s->batch, s->heads, s->q_len, 2));
     }
 }
 
@@ -197,8 +198,8 @@ static void set_core(struct problem *p) {
 static void set_layer(struct problem *p) {
     const struct shape *s = &p->shape;
     int64_t width = s->heads * s->dim;
-    mha_tensor square = MHA_TENSOR(NULL, s->dtype, width, width);
-    mha_tensor narrow = MHA_TENSOR(NULL, s->dtype, s->kv_heads * s->dim, width);
+    mha_tensor square = MHA_TENSOR(nullptr, s->dtype, width, width);
+    mha_tensor narrow = MHA_TENSOR(nullptr, s->dtype, s->kv_heads * s->dim, width);
     mha_tensor tokens = token_tensor(s, s->heads);
     float deviation = 1 / sqrtf((float)width);
 
@@ -210,10 +211,10 @@ static void set_layer(struct problem *p) {
     p->io.x = add_input(p, "x", tokens);
     p->io.y = add_output(p, "out", tokens);
     if (s->op == LAYER_BACKWARD) {
-        p->io.saved_q = add_output(p, NULL, tokens);
-        p->io.saved_k = add_output(p, NULL, token_tensor(s, s->kv_heads));
-        p->io.saved_v = add_output(p, NULL, token_tensor(s, s->kv_heads));
-        p->io.saved_heads = add_output(p, NULL, tokens);
+        p->io.saved_q = add_output(p, nullptr, tokens);
+        p->io.saved_k = add_output(p, nullptr, token_tensor(s, s->kv_heads));
+        p->io.saved_v = add_output(p, nullptr, token_tensor(s, s->kv_heads));
+        p->io.saved_heads = add_output(p, nullptr, tokens);
         p->layer_gradients.y = add_input(p, "d_out", tokens);
         p->layer_gradients.x = add_output(p, "d_x", tokens);
         p->layer_gradients.query.weight = add_output(p, "d_W_q", square);
@@ -233,7 +234,7 @@ static void set_cache(struct problem *p) {
     require(mha_cache_create(&config, &p->io.cache));
     p->k = add_input(p, "k", head_tensor(s, s->kv_heads, s->kv_len));
     p->v = add_input(p, "v", head_tensor(s, s->kv_heads, s->kv_len));
-    require(mha_cache_append(p->io.cache, p->k, p->v, NULL));
+    require(mha_cache_append(p->io.cache, p->k, p->v, nullptr));
 }
 
 struct problem *create_problem(const struct shape *shape, bool from_files) {

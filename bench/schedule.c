@@ -9,7 +9,8 @@
 #include <math.h>
 #include <stdio.h>
 
-enum { ATTEMPTS = 8, MOST_TASKS = 1U << 20U };
+constexpr int ATTEMPTS = 8;
+constexpr int MOST_TASKS = 1 << 20;
 
 struct schedule {
     int64_t loops, tasks;
@@ -26,7 +27,7 @@ static void simulate_loop(void *context, int64_t tasks, int workers, mha_task_bo
     struct schedule *schedule = context;
     if (schedule->tasks + tasks > MOST_TASKS)
         fail("balance", "too many tasks");
-    double busy_until[MHA_MAX_THREADS] = {0}, span = 0, begin = now();
+    double busy_until[MHA_MAX_THREADS] = {}, span = 0, begin = now();
     for (int64_t task = 0; task < tasks; task++) {
         int worker = 0;
         for (int other = 1; other < workers; other++)
@@ -56,7 +57,7 @@ void report_balance(struct problem *problem) {
         run_problem(problem);
         serial = fmin(serial, now() - begin - schedule.elapsed);
     }
-    mha_set_parallel_for(NULL, NULL);
+    mha_set_parallel_for(nullptr, nullptr);
     double speedup = (serial + schedule.work) / (serial + schedule.span);
     printf("%2d loops, %5d tasks, %2d workers, speed-up %4.1f, balance %3.0f%%\n",
            (int)schedule.loops, (int)schedule.tasks, schedule.workers, speedup,

@@ -5,16 +5,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_LINE = 256 };
+constexpr int MAX_LINE = 256;
 
 static const char *const op_names[] = {"forward",        "backward", "layer",
-                                       "layer-backward", "step",     NULL};
+                                       "layer-backward", "step",     nullptr};
 static const char *const mask_names[] = {"none",    "causal",       "local",  "lengths",
                                          "padding", "dense-causal", "window", "documents",
-                                         "random",  "bias",         NULL};
-static const char *const layout_names[] = {"heads-first", "tokens-first", NULL};
-static const char *const option_names[] = {"plain", "softcap", "alibi", "sinks", NULL};
-static const char *const dtype_names[] = {"f32", "bf16", "f16", "f64", NULL};
+                                         "random",  "bias",         nullptr};
+static const char *const layout_names[] = {"heads-first", "tokens-first", nullptr};
+static const char *const option_names[] = {"plain", "softcap", "alibi", "sinks", nullptr};
+static const char *const dtype_names[] = {"f32", "bf16", "f16", "f64", nullptr};
 
 static int choose(const char *word, const char *const *names) {
     for (int i = 0; names[i]; i++)
@@ -50,7 +50,7 @@ static char *find_workload(const char *name, char *line) {
         char *rest = line;
         if (strcmp(next_field(&rest, ""), name) == 0) {
             fclose(file);
-            next_field(&rest, NULL); /* the family */
+            next_field(&rest, nullptr); /* the family */
             return rest;
         }
     }
@@ -64,11 +64,11 @@ struct shape parse_shape(const char *text, const char *dtype) {
     char *rest = strchr(text, ',') ? line : find_workload(text, line);
 
     struct shape shape = {.dtype = (mha_dtype)choose(dtype, dtype_names), .mask_size = 1};
-    shape.op = (enum op)choose(next_field(&rest, NULL), op_names);
+    shape.op = (enum op)choose(next_field(&rest, nullptr), op_names);
     int64_t *sizes[] = {&shape.batch, &shape.heads,  &shape.kv_heads,
                         &shape.q_len, &shape.kv_len, &shape.dim};
     for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++)
-        *sizes[i] = extent(next_field(&rest, NULL));
+        *sizes[i] = extent(next_field(&rest, nullptr));
 
     char *mask = next_field(&rest, "none");
     char *dash = strrchr(mask, '-');
@@ -77,7 +77,7 @@ struct shape parse_shape(const char *text, const char *dtype) {
         *dash = '\0';
     }
     shape.mask = (enum mask)choose(mask, mask_names);
-    shape.dropout = strtod(next_field(&rest, "0"), NULL);
+    shape.dropout = strtod(next_field(&rest, "0"), nullptr);
     shape.layout = (enum layout)choose(next_field(&rest, "heads-first"), layout_names);
     shape.option = (enum option)choose(next_field(&rest, "plain"), option_names);
     return shape;

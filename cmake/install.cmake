@@ -2,8 +2,7 @@
 include(CMakePackageConfigHelpers)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/multihead)
-install(TARGETS multihead multihead_static EXPORT multihead-targets)
-install(FILES include/multihead.h TYPE INCLUDE)
+install(TARGETS multihead multihead_static EXPORT multihead-targets FILE_SET HEADERS)
 install(EXPORT multihead-targets NAMESPACE multihead:: DESTINATION ${package_dir})
 
 configure_file(cmake/multihead-config.cmake.in multihead-config.cmake @ONLY)
@@ -14,6 +13,7 @@ install(FILES
   DESTINATION ${package_dir})
 
 # Paths are relative to the .pc file, so that `cmake --install --prefix` and moving both work.
-file(RELATIVE_PATH pc_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_INCLUDEDIR
+  BASE_DIRECTORY ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig OUTPUT_VARIABLE pc_to_include)
 configure_file(cmake/multihead.pc.in multihead.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/multihead.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

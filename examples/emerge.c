@@ -35,7 +35,7 @@ typedef union parameters {
 } parameters;
 
 static parameters model, gradient, momentum, variance;
-enum { PARAMETERS = sizeof model.flat / sizeof(float) };
+constexpr int PARAMETERS = sizeof model.flat / sizeof(float);
 
 static int32_t tokens[TOKENS], targets[TOKENS]; /* a target of -1 cannot be known yet */
 static float stream[LAYERS + 1][TOKENS][MODEL], d_stream[TOKENS][MODEL];
@@ -93,7 +93,7 @@ static void run_layer(int n, pass what) {
     const mha_options options = {.causal = true,
                                  .normalizer = &sums,
                                  .gates = &gate,
-                                 .statistics = what == MEASURE ? &statistics : NULL};
+                                 .statistics = what == MEASURE ? &statistics : nullptr};
 
     if (what != BACKWARD) {
         check(mha_layer_forward(&layer, &io, &options));
@@ -114,9 +114,9 @@ static void run_layer(int n, pass what) {
         add_scaled(d_stream[t], 1, d_input[t]);
 }
 
-static void draw_batch(void) {
+static void draw_batch() {
     for (int start = 0; start < TOKENS; start += LENGTH) {
-        int32_t shuffled[VOCABULARY] = {0};
+        int32_t shuffled[VOCABULARY] = {};
         for (int32_t n = 0; n < VOCABULARY; n++) {
             const long other = lrand48() % (n + 1);
             shuffled[n] = shuffled[other];
@@ -167,7 +167,7 @@ static double forward(pass what) {
     return loss / count;
 }
 
-static void backward(void) {
+static void backward() {
     for (int n = LAYERS - 1; n >= 0; n--)
         run_layer(n, BACKWARD);
     for (int t = 0; t < TOKENS; t++)
@@ -217,7 +217,7 @@ static void set_gates(bool without_previous) {
 }
 
 int main(int argc, char **argv) {
-    srand48(argc > 1 ? strtol(argv[1], NULL, 10) : 1);
+    srand48(argc > 1 ? strtol(argv[1], nullptr, 10) : 1);
     for (int n = 0; n < PARAMETERS; n++) /* the embedding comes first, and starts larger */
         model.flat[n] = (float)(2 * drand48() - 1) * (n < VOCABULARY * MODEL ? 1 : 0.1F);
     set_gates(false);

@@ -33,7 +33,7 @@ static void run(const mha_layer *layer, mha_cache *cache, float *in, float *out,
     check(mha_layer_forward(layer, &io, &(mha_options){.causal = true}));
 }
 
-int main(void) {
+int main() {
     const mha_tensor q = random_matrix(w_q, MODEL, 0.1F), k = random_matrix(w_k, KV_WIDTH, 0.1F);
     const mha_tensor v = random_matrix(w_v, KV_WIDTH, 0.1F), o = random_matrix(w_o, MODEL, 0.1F);
     float frequencies[DIM / 2];
@@ -49,7 +49,7 @@ int main(void) {
 
     const mha_cache_config config = {
         .sequences = 1, .kv_heads = KV_HEADS, .dim = DIM, .capacity = TOKENS, .dtype = MHA_F32};
-    mha_cache *cache = NULL;
+    mha_cache *cache = nullptr;
     check(mha_cache_create(&config, &cache));
 
     for (int t = 0; t < PROMPT; t++)
@@ -61,7 +61,7 @@ int main(void) {
     }
     mha_cache_destroy(cache);
 
-    run(&layer, NULL, x[0], at_once[0], TOKENS);
+    run(&layer, nullptr, x[0], at_once[0], TOKENS);
     double squared_difference = 0;
     for (int t = 0; t < TOKENS; t++)
         for (int c = 0; c < MODEL; c++)

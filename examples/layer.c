@@ -18,13 +18,13 @@ static void randomize(float *values, int count, float limit) {
         values[n] = limit * (float)(2 * drand48() - 1);
 }
 
-static double seconds(void) {
+static double seconds() {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-int main(void) {
+int main() {
     /* Tensors describe memory that you own. */
     randomize(x, TOKENS * MODEL, 2);
     const mha_tensor input = MHA_TENSOR(x, MHA_F32, TOKENS, MODEL);
@@ -55,7 +55,7 @@ int main(void) {
     }
 
     const mha_tensor reference = MHA_TENSOR(exact, MHA_F64, TOKENS, MODEL);
-    ref_layer_forward(&layer, &(mha_layer_io){.x = &input, .y = &reference}, &options, NULL);
+    ref_layer_forward(&layer, &(mha_layer_io){.x = &input, .y = &reference}, &options, nullptr);
     double squared_error = 0, squared_size = 0;
     for (int n = 0; n < TOKENS * MODEL; n++) {
         squared_error += (y[n] - exact[n]) * (y[n] - exact[n]);

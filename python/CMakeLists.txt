@@ -6,7 +6,7 @@ add_library(multihead_python MODULE
 target_link_libraries(multihead_python PRIVATE multihead_static Python::Module Python::NumPy)
 target_compile_definitions(multihead_python PRIVATE Py_LIMITED_API=0x030B0000)
 set_target_properties(multihead_python PROPERTIES PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so)
-if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+if(LINUX)
   # Keeps this copy of the library apart from a libmultihead.so in the same process.
   target_link_options(multihead_python PRIVATE LINKER:--exclude-libs,ALL)
 endif()

@@ -74,16 +74,15 @@ add_library(multihead_static STATIC ${objects})
 foreach(library multihead multihead_static)
   add_library(multihead::${library} ALIAS ${library})
   set_target_properties(${library} PROPERTIES OUTPUT_NAME multihead)
-  target_include_directories(${library} PUBLIC
-    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-    $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  target_sources(${library} PUBLIC FILE_SET HEADERS
+    BASE_DIRS ${PROJECT_SOURCE_DIR}/include FILES ${PROJECT_SOURCE_DIR}/include/multihead.h)
   target_link_libraries(${library} PRIVATE m Threads::Threads)
   if(MHA_USES_OPENMP)
     target_link_libraries(${library} PRIVATE OpenMP::OpenMP_C)
   endif()
 endforeach()
 set_target_properties(multihead PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
-if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+if(LINUX)
   # A thread frees its working memory when it exits, which may be after a dlclose().
   target_link_options(multihead PRIVATE LINKER:-z,nodelete)
 endif()

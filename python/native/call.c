@@ -10,7 +10,7 @@ PyObject *cache_full_error;
 void call_begin(call *c, PyObject *module, bool backward) {
     c->takes_torch = torch_owns_module(module);
     c->backward = backward;
-    c->gpu.function = NULL;
+    c->gpu.function = nullptr;
     c->count = 0;
 }
 
@@ -37,7 +37,7 @@ static bool has_room(const call *c, int tensors) {
 
 bool call_tensor(call *c, PyObject *object, const char *name, tensor_role role,
                  const mha_tensor **tensor) {
-    *tensor = NULL;
+    *tensor = nullptr;
     if (object == Py_None)
         return true;
     if (role == ROLE_SAVED)
@@ -46,7 +46,7 @@ bool call_tensor(call *c, PyObject *object, const char *name, tensor_role role,
     if (!has_room(c, 1))
         return false;
     mha_tensor *slot = &c->tensors[c->count];
-    PyObject *owner = NULL;
+    PyObject *owner = nullptr;
     if (c->takes_torch && torch_is_tensor(object))
         owner = torch_describe(c, object, name, role, slot);
     else if (c->gpu.function)
@@ -90,14 +90,14 @@ PyObject *call_new_output(call *c, const mha_tensor *like, int64_t width,
     PyObject *output = c->takes_torch && torch_is_tensor(owner) ? torch_new(owner, like, &wanted)
                                                                 : numpy_new(&wanted);
     if (!output)
-        return NULL;
+        return nullptr;
     bool ok = call_tensor(c, output, "the result", ROLE_FRESH, tensor);
     Py_DECREF(output);
-    return ok ? output : NULL;
+    return ok ? output : nullptr;
 }
 
 PyObject *call_end(call *c, bool ok, PyObject *result) {
-    PyObject *returned = ok ? Py_NewRef(result) : NULL;
+    PyObject *returned = ok ? Py_NewRef(result) : nullptr;
     for (int i = 0; i < c->count; i++)
         Py_DECREF(c->owners[i]);
     return returned;

@@ -1,6 +1,6 @@
 /* One call from Python into the library: the descriptors made for it, and its outcome.
  *
- * Throughout the extension, a function that returns false or NULL has set a Python exception. */
+ * Throughout the extension, a function that returns false or null has set a Python exception. */
 #ifndef MULTIHEAD_PYTHON_CALL_H
 #define MULTIHEAD_PYTHON_CALL_H
 
@@ -10,7 +10,7 @@
 #include <multihead.h>
 
 /* More than the tables in fields.c can name for the largest call, the layer's backward. */
-#define CALL_MAX_TENSORS 96
+constexpr int CALL_MAX_TENSORS = 96;
 
 typedef enum tensor_role {
     ROLE_INPUT,   /* copied if the library cannot read it where it lies */
@@ -22,7 +22,7 @@ typedef enum tensor_role {
 
 /* A function of the GPU library, which takes the arguments of its CPU twin and then a context. */
 typedef struct gpu_target {
-    void (*function)(void); /* NULL: the call runs on the CPU */
+    void (*function)(); /* null: the call runs on the CPU */
     const char *(*last_error)(void);
     void *context;
     int device_type; /* DLPack's, of every tensor */
@@ -46,7 +46,7 @@ void call_begin(call *c, PyObject *module, bool backward);
  * of the fields of a gpu_target, as integers. */
 bool call_arguments(call *c, PyObject *const *args, Py_ssize_t given, Py_ssize_t expected);
 
-/* Describes an array, a tensor or a list. None gives a NULL descriptor. */
+/* Describes an array, a tensor or a list. None gives a null descriptor. */
 bool call_tensor(call *c, PyObject *object, const char *name, tensor_role role,
                  const mha_tensor **tensor);
 
@@ -63,17 +63,17 @@ bool call_thirds(call *c, const mha_tensor *whole, const char *name, const mha_t
 PyObject *call_new_output(call *c, const mha_tensor *like, int64_t width,
                           const mha_tensor **tensor);
 
-/* Drops the call's references. Returns `result` as a new reference if `ok`, and NULL if not. */
+/* Drops the call's references. Returns `result` as a new reference if `ok`, and null if not. */
 PyObject *call_end(call *c, bool ok, PyObject *result);
 
-/* Turns a failure into the Python exception for it. `c` may be NULL. */
+/* Turns a failure into the Python exception for it. `c` may be null. */
 bool check_status(const call *c, mha_status status);
 
 bool check_argument_count(Py_ssize_t given, Py_ssize_t expected);
 bool check_rank(const char *name, int rank);
 bool refuse_dtype(const char *name, PyObject *dtype);
 
-#define FAST_FUNCTION(name) {#name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL}
+#define FAST_FUNCTION(name) {#name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, nullptr}
 
 /* Evaluates a library call without the GIL, and sets `ok`. Does nothing if `ok` is false. */
 #define RUN_UNLOCKED(ok, c, library_call)                                                          \

@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-enum { DLPACK_MAJOR = 1 };
+constexpr int DLPACK_MAJOR = 1;
 enum { DLPACK_CPU = 1, DLPACK_PINNED = 3 };
 enum { DLPACK_INT = 0, DLPACK_UINT = 1, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4, DLPACK_BOOL = 6 };
 

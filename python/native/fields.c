@@ -26,7 +26,7 @@ static bool read_dict(call *c, PyObject *dict, const field *fields, void *record
     }
     PyObject *key, *value;
     for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value);) {
-        const char *name = PyUnicode_AsUTF8AndSize(key, NULL);
+        const char *name = PyUnicode_AsUTF8AndSize(key, nullptr);
         if (!name)
             return false;
         const field *f = fields;
@@ -173,7 +173,7 @@ static const field statistics_fields[] = {
 
 static bool statistics(call *c, const field *f, PyObject *value, void *record) {
     stored_options *stored = record;
-    stored->statistics = (mha_statistics){0};
+    stored->statistics = (mha_statistics){};
     stored->options.statistics = &stored->statistics;
     (void)f;
     return read_dict(c, value, statistics_fields, &stored->statistics);
@@ -208,7 +208,7 @@ static const field option_fields[] = {
 };
 
 bool read_options(call *c, PyObject *dict, stored_options *stored) {
-    stored->options = (mha_options){0};
+    stored->options = (mha_options){};
     stored->has_seed = false;
     if (!read_dict(c, dict, option_fields, stored))
         return false;
@@ -235,7 +235,7 @@ static const field gradient_fields[] = {
 };
 
 bool read_gradients(call *c, PyObject *dict, mha_gradients *gradients) {
-    *gradients = (mha_gradients){0};
+    *gradients = (mha_gradients){};
     return read_dict(c, dict, gradient_fields, gradients);
 }
 
@@ -269,7 +269,7 @@ static const field layer_fields[] = {
 };
 
 bool read_layer(call *c, PyObject *dict, layer_arguments *arguments) {
-    *arguments = (layer_arguments){0};
+    *arguments = (layer_arguments){};
     return read_dict(c, dict, layer_fields, arguments);
 }
 
@@ -296,11 +296,11 @@ static const field layer_gradient_fields[] = {
 };
 
 bool read_layer_gradients(call *c, PyObject *dict, mha_layer_gradients *gradients) {
-    *gradients = (mha_layer_gradients){0};
+    *gradients = (mha_layer_gradients){};
     return read_dict(c, dict, layer_gradient_fields, gradients);
 }
 
 bool read_cache(PyObject *capsule, mha_cache **cache) {
     *cache = PyCapsule_GetPointer(capsule, CACHE_CAPSULE);
-    return *cache != NULL;
+    return *cache != nullptr;
 }

@@ -6,7 +6,7 @@
 #include "wrappers.h"
 
 static PyObject *none_if_ok(mha_status status) {
-    return check_status(NULL, status) ? Py_NewRef(Py_None) : NULL;
+    return check_status(nullptr, status) ? Py_NewRef(Py_None) : nullptr;
 }
 
 static PyObject *get_isa(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
@@ -16,7 +16,7 @@ static PyObject *get_isa(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
 
 static PyObject *set_isa(PyObject *Py_UNUSED(module), PyObject *argument) {
     const char *name;
-    return PyArg_Parse(argument, "z:set_isa", &name) ? none_if_ok(mha_set_isa(name)) : NULL;
+    return PyArg_Parse(argument, "z:set_isa", &name) ? none_if_ok(mha_set_isa(name)) : nullptr;
 }
 
 static PyObject *available_isas(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
@@ -33,19 +33,19 @@ static PyObject *available_isas(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED
 }
 
 static PyObject *measure_peak(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *given = NULL;
+    PyObject *given = nullptr;
     mha_dtype dtype = MHA_F32;
     double flops = 0;
     bool ok = PyArg_ParseTuple(args, "|O:measure_peak", &given) &&
               (!given || numpy_read_dtype(given, &dtype));
-    RUN_UNLOCKED(ok, NULL, mha_measure_peak(dtype, &flops));
-    return ok ? PyFloat_FromDouble(flops) : NULL;
+    RUN_UNLOCKED(ok, nullptr, mha_measure_peak(dtype, &flops));
+    return ok ? PyFloat_FromDouble(flops) : nullptr;
 }
 
 static PyObject *set_num_threads(PyObject *Py_UNUSED(module), PyObject *argument) {
     int threads = 0;
     if (argument != Py_None && !PyArg_Parse(argument, "i:set_num_threads", &threads))
-        return NULL;
+        return nullptr;
     return none_if_ok(mha_set_num_threads(threads));
 }
 
@@ -67,7 +67,7 @@ static PyObject *cache_create(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *dtype;
     if (!PyArg_ParseTuple(args, "LLLLLLLO:KVCache", &sequences, &kv_heads, &dim, &value_dim,
                           &capacity, &page_size, &pages, &dtype))
-        return NULL;
+        return nullptr;
     mha_cache_config config = {.sequences = sequences,
                                .kv_heads = kv_heads,
                                .dim = dim,
@@ -75,10 +75,10 @@ static PyObject *cache_create(PyObject *Py_UNUSED(module), PyObject *args) {
                                .capacity = capacity,
                                .page_size = page_size,
                                .pages = pages};
-    mha_cache *cache = NULL;
+    mha_cache *cache = nullptr;
     bool ok = numpy_read_dtype(dtype, &config.dtype);
-    RUN_UNLOCKED(ok, NULL, mha_cache_create(&config, &cache));
-    PyObject *capsule = ok ? PyCapsule_New(cache, CACHE_CAPSULE, destroy_cache) : NULL;
+    RUN_UNLOCKED(ok, nullptr, mha_cache_create(&config, &cache));
+    PyObject *capsule = ok ? PyCapsule_New(cache, CACHE_CAPSULE, destroy_cache) : nullptr;
     if (ok && !capsule)
         mha_cache_destroy(cache);
     return capsule;
@@ -87,7 +87,7 @@ static PyObject *cache_create(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *cache_view(PyObject *Py_UNUSED(module), PyObject *capsule) {
     mha_cache *cache;
     if (!read_cache(capsule, &cache))
-        return NULL;
+        return nullptr;
     const mha_cache_contents *contents = mha_cache_view(cache);
     const mha_tensor *parts[] = {&contents->k,        &contents->v,           &contents->k_scales,
                                  &contents->v_scales, &contents->block_table, &contents->lengths};
@@ -125,9 +125,9 @@ static PyMethodDef functions[] = {
      "get_num_threads()\n--\n\nThe most threads that a call on NumPy arrays uses."},
     {"release_memory", release_memory, METH_NOARGS,
      "release_memory()\n--\n\nFrees the working memory that the calling thread keeps."},
-    {"cache_create", cache_create, METH_VARARGS, NULL},
-    {"cache_view", cache_view, METH_O, NULL},
-    {"for_torch", for_torch, METH_NOARGS, NULL},
+    {"cache_create", cache_create, METH_VARARGS, nullptr},
+    {"cache_view", cache_view, METH_O, nullptr},
+    {"for_torch", for_torch, METH_NOARGS, nullptr},
     {0},
 };
 
@@ -138,13 +138,13 @@ static PyModuleDef definition = {
     .m_methods = functions,
 };
 
-PyMODINIT_FUNC PyInit__native(void) {
+PyMODINIT_FUNC PyInit__native() {
     if (!numpy_import())
-        return NULL;
+        return nullptr;
     cache_full_error = PyErr_NewExceptionWithDoc(
         "multihead.CacheFullError", "The tokens do not fit in the cache, which is unchanged.",
-        PyExc_ValueError, NULL);
-    PyObject *module = cache_full_error ? PyModule_Create(&definition) : NULL;
+        PyExc_ValueError, nullptr);
+    PyObject *module = cache_full_error ? PyModule_Create(&definition) : nullptr;
     if (module && (PyModule_AddFunctions(module, tensor_functions) < 0 ||
                    PyModule_AddObjectRef(module, "CacheFullError", cache_full_error) < 0 ||
                    PyModule_AddStringConstant(module, "__version__", MHA_VERSION) < 0))

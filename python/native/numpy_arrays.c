@@ -1,13 +1,13 @@
 #include "numpy_arrays.h"
 
-#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <numpy/arrayobject.h>
 
-bool numpy_import(void) {
+bool numpy_import() {
     return PyArray_ImportNumPyAPI() == 0;
 }
 
-static PyTypeObject *bfloat16_type; /* NULL until it is first met */
+static PyTypeObject *bfloat16_type; /* null until it is first met */
 
 /* Goes by name, so that ml_dtypes is imported only by those who use it. */
 static bool is_bfloat16(const PyArray_Descr *descr) {
@@ -50,7 +50,7 @@ static bool has_native_layout(PyArrayObject *array) {
 
 /* Takes over both references. */
 static PyArrayObject *cast(PyArrayObject *array, PyArray_Descr *descr) {
-    PyObject *copy = descr ? PyArray_CastToType(array, descr, 0) : NULL;
+    PyObject *copy = descr ? PyArray_CastToType(array, descr, 0) : nullptr;
     Py_DECREF(array);
     return (PyArrayObject *)copy;
 }
@@ -59,7 +59,7 @@ static PyArrayObject *as_input(PyObject *object, tensor_role role) {
     PyArrayObject *array =
         (PyArrayObject *)(PyArray_Check(object) ? Py_NewRef(object) : PyArray_FROM_O(object));
     if (!array)
-        return NULL;
+        return nullptr;
     /* An empty list becomes an array of floats. */
     if (role == ROLE_INDICES && (PyArray_ISINTEGER(array) || PyArray_SIZE(array) == 0) &&
         PyArray_TYPE(array) != NPY_INT32 && PyArray_TYPE(array) != NPY_INT64)
@@ -80,7 +80,7 @@ static PyArrayObject *as_output(PyObject *object, const char *name) {
                      name);
     else
         return (PyArrayObject *)Py_NewRef(object);
-    return NULL;
+    return nullptr;
 }
 
 static bool fill(PyArrayObject *array, const char *name, mha_tensor *tensor) {
@@ -114,10 +114,11 @@ static PyArray_Descr *descr_of(mha_dtype dtype) {
 
     if (!bfloat16_type) {
         PyObject *module = PyImport_ImportModule("ml_dtypes");
-        bfloat16_type = module ? (PyTypeObject *)PyObject_GetAttrString(module, "bfloat16") : NULL;
+        bfloat16_type =
+            module ? (PyTypeObject *)PyObject_GetAttrString(module, "bfloat16") : nullptr;
         Py_XDECREF(module);
     }
-    return bfloat16_type ? PyArray_DescrFromTypeObject((PyObject *)bfloat16_type) : NULL;
+    return bfloat16_type ? PyArray_DescrFromTypeObject((PyObject *)bfloat16_type) : nullptr;
 }
 
 PyObject *numpy_new(const mha_tensor *wanted) {
@@ -125,20 +126,20 @@ PyObject *numpy_new(const mha_tensor *wanted) {
     for (int axis = 0; axis < wanted->rank; axis++)
         shape[axis] = wanted->shape[axis];
     PyArray_Descr *descr = descr_of(wanted->dtype);
-    return descr ? PyArray_Empty(wanted->rank, shape, descr, 0) : NULL;
+    return descr ? PyArray_Empty(wanted->rank, shape, descr, 0) : nullptr;
 }
 
 PyObject *numpy_view(const mha_tensor *tensor, PyObject *owner) {
     PyArray_Descr *descr = descr_of(tensor->dtype);
     if (!descr)
-        return NULL;
+        return nullptr;
     npy_intp shape[MHA_MAX_RANK], strides[MHA_MAX_RANK];
     for (int axis = 0; axis < tensor->rank; axis++) {
         shape[axis] = tensor->shape[axis];
         strides[axis] = tensor->strides[axis] * (npy_intp)mha_dtype_size(tensor->dtype);
     }
     PyObject *view = PyArray_NewFromDescr(&PyArray_Type, descr, tensor->rank, shape, strides,
-                                          tensor->data, 0, NULL);
+                                          tensor->data, 0, nullptr);
     if (view && PyArray_SetBaseObject((PyArrayObject *)view, Py_NewRef(owner)) < 0)
         Py_CLEAR(view);
     return view;
@@ -149,7 +150,7 @@ bool numpy_read_dtype(PyObject *object, mha_dtype *dtype) {
         *dtype = MHA_BF16;
         return true;
     }
-    PyArray_Descr *descr = NULL;
+    PyArray_Descr *descr = nullptr;
     if (!PyArray_DescrConverter(object, &descr))
         return false;
     bool ok = find_dtype(descr, dtype) || refuse_dtype("dtype", (PyObject *)descr);

@@ -4,7 +4,7 @@
 
 #include "call.h"
 
-bool numpy_import(void);
+bool numpy_import();
 
 /* Returns a new reference to the array that `tensor` now describes. */
 PyObject *numpy_describe(PyObject *object, const char *name, tensor_role role, mha_tensor *tensor);

@@ -11,7 +11,7 @@ static PyObject *route(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ss
     int found = torch_route_of_modes();
     int recording = found < 0 ? -1 : torch_is_recording();
     if (recording < 0)
-        return NULL;
+        return nullptr;
     if (found == ROUTE_FOREIGN || found == ROUTE_TRACED)
         return PyLong_FromLong(found);
     int recorded = 0;
@@ -23,13 +23,13 @@ static PyObject *route(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ss
         if (recording && !recorded)
             recorded = torch_requires_grad(args[i]);
     }
-    return recorded < 0 ? NULL : PyLong_FromLong(found + (recorded ? ROUTE_RECORDED : 0));
+    return recorded < 0 ? nullptr : PyLong_FromLong(found + (recorded ? ROUTE_RECORDED : 0));
 }
 
 /* A shortcut gives up on whatever is unusual, bad arguments too: Python's general way then
  * computes the call or reports the fault. Takes over the reference to `result`. */
 static PyObject *finish_or_give_up(call *c, PyObject *result) {
-    call_end(c, false, NULL);
+    call_end(c, false, nullptr);
     if (!result && PyErr_ExceptionMatches(PyExc_Exception))
         PyErr_Clear();
     return result || PyErr_Occurred() ? result : Py_NewRef(Py_NotImplemented);
@@ -61,7 +61,7 @@ static bool has_equal_batches(const tensor qkv[3]) {
 
 static bool options_need_no_gradient(PyObject *options) {
     PyObject *value;
-    for (Py_ssize_t position = 0; PyDict_Next(options, &position, NULL, &value);)
+    for (Py_ssize_t position = 0; PyDict_Next(options, &position, nullptr, &value);)
         if (torch_is_tensor(value) && torch_requires_grad(value) != 0)
             return false;
     return true;
@@ -105,19 +105,19 @@ static PyObject *try_attention(PyObject *module, PyObject *const *args, Py_ssize
     if (recording < 0 || !read_operands(&c, args, qkv) ||
         !(args[4] == Py_True || has_ungrouped_heads(qkv[0], qkv[1])) ||
         (recording && !options_need_no_gradient(args[3])) || !read_options(&c, args[3], &s))
-        return finish_or_give_up(&c, NULL);
+        return finish_or_give_up(&c, nullptr);
 
     int trains = 0;
     for (int i = 0; i < 3 && recording && !trains; i++)
         trains = torch_requires_grad(args[i]);
     if (trains < 0 || (trains && !(has_equal_batches(qkv) && has_only_tensors(&c))))
-        return finish_or_give_up(&c, NULL);
+        return finish_or_give_up(&c, nullptr);
 
     PyObject *result = call_new_output(&c, qkv[0], qkv[2]->shape[qkv[2]->rank - 1], &out);
     bool ok = result && (!trains || add_normalizer(&c, qkv[0], &s.options.normalizer));
     RUN_UNLOCKED(ok, &c, mha_attention(qkv[0], qkv[1], qkv[2], out, &s.options));
     if (!ok)
-        return finish_or_give_up(&c, NULL);
+        return finish_or_give_up(&c, nullptr);
     return finish_or_give_up(&c, trains ? tuple_for_backward(&c) : Py_NewRef(result));
 }
 
@@ -128,7 +128,7 @@ static PyObject *try_backward(PyObject *module, PyObject *const *args, Py_ssize_
     call_begin(&c, module, true);
     tensor qkv[3], out;
     stored_options s;
-    mha_gradients gradients = {0};
+    mha_gradients gradients = {};
     bool ok = count == 8 && torch_route_of_modes() == 0 && torch_is_recording() == 0 &&
               read_operands(&c, args, qkv) && call_input(&c, args[3], "out", &out) &&
               read_options(&c, args[4], &s) &&
@@ -145,7 +145,7 @@ static PyObject *try_backward(PyObject *module, PyObject *const *args, Py_ssize_
     }
     RUN_UNLOCKED(ok, &c,
                  mha_attention_backward(qkv[0], qkv[1], qkv[2], out, &s.options, &gradients));
-    return finish_or_give_up(&c, ok ? PyTuple_Pack(3, found[0], found[1], found[2]) : NULL);
+    return finish_or_give_up(&c, ok ? PyTuple_Pack(3, found[0], found[1], found[2]) : nullptr);
 }
 
 PyMethodDef torch_shortcuts[] = {

@@ -11,10 +11,11 @@ static struct {
     int route;
     PyObject *function;
 } modes[] = {
-    {"_are_functorch_transforms_active", ROUTE_FOREIGN, NULL},
-    {"_is_tracing", ROUTE_FOREIGN, NULL}, /* TorchScript's traces run where this package is not */
-    {"_len_torch_dispatch_stack", ROUTE_TRACED, NULL},
-    {"_is_any_autocast_enabled", ROUTE_AUTOCAST, NULL},
+    {"_are_functorch_transforms_active", ROUTE_FOREIGN, nullptr},
+    {"_is_tracing", ROUTE_FOREIGN,
+     nullptr}, /* TorchScript's traces run where this package is not */
+    {"_len_torch_dispatch_stack", ROUTE_TRACED, nullptr},
+    {"_is_any_autocast_enabled", ROUTE_AUTOCAST, nullptr},
 };
 #define MODE_COUNT (sizeof modes / sizeof *modes)
 
@@ -83,21 +84,21 @@ static bool find_dtype(const dlpack_tensor *view, mha_dtype *dtype) {
 }
 
 /* Names the method that gives a tensor whose memory holds its values in a form that the library
- * reads, or sets NULL if this one does. DLPack shows neither a lazy negation nor lazy zeros. */
+ * reads, or sets null if this one does. DLPack shows neither a lazy negation nor lazy zeros. */
 static bool find_repair(PyObject *object, const dlpack_tensor *view, tensor_role role,
                         const char **method) {
-    int lazy = truth_of(PyObject_CallFunctionObjArgs(torch.is_neg, object, NULL));
+    int lazy = truth_of(PyObject_CallFunctionObjArgs(torch.is_neg, object, nullptr));
     if (lazy == 0 && !view->data)
-        lazy = truth_of(PyObject_CallMethod(object, "_is_zerotensor", NULL));
+        lazy = truth_of(PyObject_CallMethod(object, "_is_zerotensor", nullptr));
     bool odd_integers =
         view->type_code == DLPACK_UINT || (view->type_code == DLPACK_INT && view->type_bits < 32);
-    *method = lazy == 1 ? "clone" : role == ROLE_INDICES && odd_integers ? "long" : NULL;
+    *method = lazy == 1 ? "clone" : role == ROLE_INDICES && odd_integers ? "long" : nullptr;
     return lazy >= 0;
 }
 
 static bool fill(PyObject *object, const dlpack_tensor *view, const char *name,
                  const gpu_target *gpu, mha_tensor *tensor) {
-    const bool on_gpu = gpu->function != NULL;
+    const bool on_gpu = gpu->function != nullptr;
     if (on_gpu ? view->device_type != gpu->device_type : !is_in_host_memory(view)) {
         PyErr_Format(PyExc_ValueError, "%s is not on the %s", name, on_gpu ? "GPU" : "CPU");
         return false;
@@ -121,7 +122,7 @@ static bool fill(PyObject *object, const dlpack_tensor *view, const char *name,
     return true;
 }
 
-#define HUGE_PAGES_FROM (4UL * 1024 * 1024) /* bytes */
+constexpr size_t HUGE_PAGES_FROM = 4UL * 1024 * 1024; /* bytes */
 
 /* Taking a fresh result's pages one by one can cost more than computing it. NumPy gives the same
  * advice for its arrays; PyTorch does not. */
@@ -145,14 +146,14 @@ PyObject *torch_describe(const call *c, PyObject *object, const char *name, tens
         return PyErr_Format(PyExc_TypeError, "%s is a %R, whose memory may not hold its values",
                             name, Py_TYPE(object));
     dlpack_tensor view;
-    const char *repair = NULL;
+    const char *repair = nullptr;
     if (torch.exchange->borrow(object, &view) != 0 ||
         (role != ROLE_FRESH && !find_repair(object, &view, role, &repair)))
-        return NULL;
+        return nullptr;
     if (repair && role == ROLE_OUTPUT)
         return PyErr_Format(PyExc_ValueError, "%s is a lazy view and cannot be written", name);
 
-    PyObject *owner = repair ? PyObject_CallMethod(object, repair, NULL) : Py_NewRef(object);
+    PyObject *owner = repair ? PyObject_CallMethod(object, repair, nullptr) : Py_NewRef(object);
     bool ok = owner && (!repair || torch.exchange->borrow(owner, &view) == 0) &&
               fill(owner, &view, name, &c->gpu, tensor);
     if (!ok)
@@ -166,7 +167,7 @@ PyObject *torch_new(PyObject *like, const mha_tensor *layout, const mha_tensor *
     /* Keeping the order of the axes in memory saves the caller a copy when it joins the heads. */
     int last = wanted->rank - 1;
     if (last >= 0 && wanted->shape[last] == layout->shape[last] && layout->strides[last] == 1)
-        return PyObject_CallFunctionObjArgs(torch.empty_like, like, NULL);
+        return PyObject_CallFunctionObjArgs(torch.empty_like, like, nullptr);
 
     PyObject *shape = PyTuple_New(wanted->rank);
     for (int axis = 0; shape && axis < wanted->rank; axis++) {
@@ -174,14 +175,14 @@ PyObject *torch_new(PyObject *like, const mha_tensor *layout, const mha_tensor *
         if (!size || PyTuple_SetItem(shape, axis, size) < 0)
             Py_CLEAR(shape);
     }
-    return shape ? PyObject_CallMethod(like, "new_empty", "(N)", shape) : NULL;
+    return shape ? PyObject_CallMethod(like, "new_empty", "(N)", shape) : nullptr;
 }
 
-int torch_is_recording(void) {
+int torch_is_recording() {
     return truth_of(PyObject_CallNoArgs(torch.is_grad_enabled));
 }
 
-int torch_route_of_modes(void) {
+int torch_route_of_modes() {
     PyObject *level = PyObject_GetAttr(torch.forward_ad, torch.forward_level_name);
     if (!level)
         return -1;
@@ -205,9 +206,9 @@ bool torch_is_foreign(PyObject *tensor) {
     return true;
 }
 
-static bool find_exchange(void) {
+static bool find_exchange() {
     PyObject *capsule = PyObject_GetAttrString(torch.tensor_type, "__dlpack_c_exchange_api__");
-    torch.exchange = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+    torch.exchange = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : nullptr;
     Py_XDECREF(capsule);
     if (torch.exchange && torch.exchange->major == DLPACK_MAJOR && torch.exchange->borrow)
         return true;
@@ -218,9 +219,9 @@ static bool find_exchange(void) {
 
 static bool keep(PyObject **kept, const char *module_name, const char *name) {
     PyObject *module = PyImport_ImportModule(module_name);
-    *kept = module ? PyObject_GetAttrString(module, name) : NULL;
+    *kept = module ? PyObject_GetAttrString(module, name) : nullptr;
     Py_XDECREF(module);
-    return *kept != NULL;
+    return *kept != nullptr;
 }
 
 PyObject *torch_new_module(PyMethodDef *functions, PyMethodDef *shortcuts) {
@@ -237,9 +238,9 @@ PyObject *torch_new_module(PyMethodDef *functions, PyMethodDef *shortcuts) {
               keep(&torch.is_grad_enabled, "torch", "is_grad_enabled") && find_exchange();
     for (size_t i = 0; ok && i < MODE_COUNT; i++)
         ok = keep(&modes[i].function, "torch._C", modes[i].name);
-    torch.is_neg = ok ? PyObject_GetAttrString(torch.tensor_type, "is_neg") : NULL;
+    torch.is_neg = ok ? PyObject_GetAttrString(torch.tensor_type, "is_neg") : nullptr;
 
-    PyObject *module = torch.is_neg ? PyModule_New("multihead._native.torch") : NULL;
+    PyObject *module = torch.is_neg ? PyModule_New("multihead._native.torch") : nullptr;
     if (module && (PyModule_AddFunctions(module, functions) < 0 ||
                    PyModule_AddFunctions(module, shortcuts) < 0))
         Py_CLEAR(module);

@@ -19,8 +19,8 @@ bool torch_read_threads(int32_t *threads);
 bool torch_is_foreign(PyObject *tensor);
 
 /* These return -1 after an exception. */
-int torch_route_of_modes(void); /* what transforms, tracers and autocast ask for */
-int torch_is_recording(void);
+int torch_route_of_modes(); /* what transforms, tracers and autocast ask for */
+int torch_is_recording();
 int torch_requires_grad(PyObject *object);
 
 /* Returns a new reference to the tensor that `tensor` now describes. */

@@ -22,7 +22,7 @@ static bool ensure_output(call *c, tensor like, int64_t width, tensor *output, P
     if (*output || !like)
         return true;
     *result = call_new_output(c, like, width, output);
-    return *result != NULL;
+    return *result != nullptr;
 }
 
 /* (q, k, v, out, options) -> out */
@@ -30,7 +30,7 @@ static PyObject *attention(PyObject *module, PyObject *const *args, Py_ssize_t c
     call c;
     call_begin(&c, module, false);
     if (!call_arguments(&c, args, count, 5))
-        return NULL;
+        return nullptr;
     tensor q, k, v, out;
     stored_options s;
     PyObject *result = args[3];
@@ -157,7 +157,7 @@ static PyObject *cache_attention(PyObject *module, PyObject *const *args, Py_ssi
     call c;
     call_begin(&c, module, false);
     mha_cache *cache;
-    tensor q, out = NULL;
+    tensor q, out = nullptr;
     stored_options s;
     PyObject *result = Py_None;
     bool ok = check_argument_count(count, 3) && read_cache(args[0], &cache) &&

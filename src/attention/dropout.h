@@ -6,8 +6,6 @@
 #ifndef MHA_ATTENTION_DROPOUT_H
 #define MHA_ATTENTION_DROPOUT_H
 
-#include <stdbool.h>
-
 #include "base/inline.h"
 
 typedef struct mha_dropout_row {

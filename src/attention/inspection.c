@@ -79,8 +79,8 @@ static mha_status bind_choice(mha_view *list, int64_t *count, const mha_tensor *
         return MHA_OK;
     MHA_TRY(mha_tensor_check(tensor, name, 1, MHA_INDICES));
     *count = mha_tensor_extent(tensor, 0);
-    MHA_TRY(mha_view_bind(list, tensor, name, NULL, (mha_extents){NONE, NONE, *count}, MHA_INDICES,
-                          MHA_EXACT_INPUT));
+    MHA_TRY(mha_view_bind(list, tensor, name, nullptr, (mha_extents){NONE, NONE, *count},
+                          MHA_INDICES, MHA_EXACT_INPUT));
     return mha_check_indices(list, *count, name, 0, all - 1);
 }
 

@@ -17,7 +17,7 @@ typedef struct mha_inspection {
     int64_t pairs, tops; /* for each query */
 } mha_inspection;
 
-/* For `options->weights` and `statistics`, which may be NULL. Reads indices in host memory. */
+/* For `options->weights` and `statistics`, which may be null. Reads indices in host memory. */
 mha_status mha_inspection_init(mha_inspection *request, const mha_problem *problem,
                                const mha_statistics *statistics);
 

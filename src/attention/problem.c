@@ -50,9 +50,9 @@ static mha_status bind_packing(mha_problem *p, const mha_options *o) {
         p->batch = (mha_batch){.rank = 1, .count = entries - 1, .shape = {entries - 1}};
     }
     const mha_extents list = {NONE, NONE, entries};
-    MHA_TRY(mha_view_bind(&p->q_starts, o->q_starts, "q_starts", NULL, list, MHA_INDICES,
+    MHA_TRY(mha_view_bind(&p->q_starts, o->q_starts, "q_starts", nullptr, list, MHA_INDICES,
                           MHA_EXACT_INPUT));
-    return mha_view_bind(&p->kv_starts, o->kv_starts, "kv_starts", NULL, list, MHA_INDICES,
+    return mha_view_bind(&p->kv_starts, o->kv_starts, "kv_starts", nullptr, list, MHA_INDICES,
                          MHA_EXACT_INPUT);
 }
 
@@ -72,8 +72,8 @@ static mha_status bind_block_table(mha_problem *p, const mha_tensor *k, const mh
         p->keys = mha_min(mha_min(width, MHA_MAX_EXTENT) * mha_min(p->page_size, MHA_MAX_EXTENT),
                           MHA_MAX_EXTENT);
         const mha_statistics *s = o->statistics;
-        const mha_tensor *const keyed[] = {o->mask, o->weights, s ? s->tokens : NULL,
-                                           s ? s->sink_keys : NULL};
+        const mha_tensor *const keyed[] = {o->mask, o->weights, s ? s->tokens : nullptr,
+                                           s ? s->sink_keys : nullptr};
         for (int i = 0; i < 4; i++) {
             const bool has_axis = keyed[i] && keyed[i]->rank <= MHA_MAX_RANK;
             const int64_t extent = has_axis ? mha_tensor_extent(keyed[i], 0) : p->keys;
@@ -136,7 +136,7 @@ static mha_status bind_visibility(mha_problem *p, const mha_options *o) {
         p->right = 0;
 
     MHA_REQUIRE(!o->q_offset || !o->q_offsets, "give q_offset or q_offsets, not both");
-    p->has_q_offset = o->q_offset != NULL;
+    p->has_q_offset = o->q_offset != nullptr;
     p->q_offset = o->q_offset ? *o->q_offset : 0;
     MHA_TRY(check_offset("q_offset", p->q_offset));
     const mha_extents one_each = {NONE, NONE, NONE};
@@ -205,7 +205,7 @@ mha_status mha_problem_init(mha_problem *problem, const mha_tensor *q, const mha
                 "threads is %d, but must be from 0 (the default) to %d", o->threads,
                 MHA_MAX_THREADS);
     problem->threads = o->threads;
-    MHA_TRY(read_sizes(problem, q, k, v, o->block_table != NULL));
+    MHA_TRY(read_sizes(problem, q, k, v, o->block_table != nullptr));
     MHA_TRY(bind_packing(problem, o));
     MHA_TRY(bind_rows(&problem->q, q, "q", problem, problem->dim, MHA_FLOATS, MHA_EXACT_INPUT));
     MHA_TRY(bind_block_table(problem, k, o));

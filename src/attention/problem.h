@@ -9,7 +9,7 @@ extern "C" {
 #endif
 
 /* A window side that hides nothing. */
-#define MHA_UNLIMITED (INT64_C(1) << 40)
+constexpr int64_t MHA_UNLIMITED = INT64_C(1) << 40;
 
 typedef struct mha_problem {
     mha_batch batch;                /* one entry for each sequence, packed or not */
@@ -51,11 +51,11 @@ mha_status mha_problem_check_offsets(const mha_problem *problem); /* the offsets
 
 /* The batch axes of tensors with a query axis, and of those with a key axis: none when packed. */
 MHA_INLINE const mha_batch *mha_query_batch(const mha_problem *problem) {
-    return problem->q_starts.given ? (const mha_batch *)0 : &problem->batch;
+    return problem->q_starts.given ? nullptr : &problem->batch;
 }
 
 MHA_INLINE const mha_batch *mha_key_batch(const mha_problem *problem) {
-    return problem->kv_starts.given ? (const mha_batch *)0 : &problem->batch;
+    return problem->kv_starts.given ? nullptr : &problem->batch;
 }
 
 /* mha_gradients after validation. */

@@ -14,8 +14,9 @@ extern "C" {
 /* A set of dtypes, one bit each. */
 typedef unsigned mha_dtypes;
 #define MHA_ONLY(dtype) (1U << (unsigned)(dtype))
-#define MHA_FLOATS (MHA_ONLY(MHA_F32) | MHA_ONLY(MHA_BF16) | MHA_ONLY(MHA_F16) | MHA_ONLY(MHA_F64))
-#define MHA_INDICES (MHA_ONLY(MHA_I32) | MHA_ONLY(MHA_I64))
+constexpr mha_dtypes MHA_FLOATS =
+    MHA_ONLY(MHA_F32) | MHA_ONLY(MHA_BF16) | MHA_ONLY(MHA_F16) | MHA_ONLY(MHA_F64);
+constexpr mha_dtypes MHA_INDICES = MHA_ONLY(MHA_I32) | MHA_ONLY(MHA_I64);
 
 const char *mha_dtype_name(mha_dtype dtype);
 

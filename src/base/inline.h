@@ -7,7 +7,7 @@
 #ifdef __CUDACC__
 #define MHA_INLINE static __host__ __device__ __forceinline__
 #else
-#define MHA_INLINE static inline __attribute__((always_inline, unused))
+#define MHA_INLINE [[gnu::always_inline, maybe_unused]] static inline
 #endif
 
 MHA_INLINE int64_t mha_min(int64_t a, int64_t b) {

@@ -25,12 +25,12 @@ static void release_with_free(void *context, void *memory) {
     free(memory);
 }
 
-static mha_allocator current = {allocate_with_malloc, release_with_free, NULL};
+static mha_allocator current = {allocate_with_malloc, release_with_free, nullptr};
 
 void mha_set_allocator(const mha_allocator *allocator) {
     const bool complete = allocator && allocator->allocate && allocator->release;
     current =
-        complete ? *allocator : (mha_allocator){allocate_with_malloc, release_with_free, NULL};
+        complete ? *allocator : (mha_allocator){allocate_with_malloc, release_with_free, nullptr};
 }
 
 mha_status mha_block_allocate(mha_block *block, int64_t bytes, const char *purpose) {
@@ -47,12 +47,12 @@ mha_status mha_block_allocate(mha_block *block, int64_t bytes, const char *purpo
 
 void mha_block_free(mha_block *block) {
     const mha_block freed = *block;
-    *block = (mha_block){0};
+    *block = (mha_block){};
     if (freed.allocation)
         freed.allocator.release(freed.allocator.context, freed.allocation);
 }
 
-static _Thread_local mha_block slots[MHA_SCRATCH_SLOTS];
+static thread_local mha_block slots[MHA_SCRATCH_SLOTS];
 static pthread_key_t exit_key;
 static bool has_exit_key;
 
@@ -61,11 +61,11 @@ static void release_slots(void *thread_slots) {
         mha_block_free((mha_block *)thread_slots + slot);
 }
 
-static void create_exit_key(void) {
+static void create_exit_key() {
     has_exit_key = pthread_key_create(&exit_key, release_slots) == 0;
 }
 
-void mha_release_memory(void) {
+void mha_release_memory() {
     release_slots(slots);
 }
 

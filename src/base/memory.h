@@ -9,10 +9,10 @@
 extern "C" {
 #endif
 
-#define MHA_CACHE_LINE 64
+constexpr int MHA_CACHE_LINE = 64;
 
 /* Sizes saturate at a value that no allocation grants, so one check catches every overflow. */
-#define MHA_TOO_LARGE (INT64_C(1) << 60)
+constexpr int64_t MHA_TOO_LARGE = INT64_C(1) << 60;
 
 MHA_INLINE int64_t mha_size_product(int64_t a, int64_t b) {
     return (double)a * (double)b >= (double)MHA_TOO_LARGE ? MHA_TOO_LARGE : a * b;

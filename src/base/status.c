@@ -3,9 +3,9 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-static _Thread_local char message[512];
+static thread_local char message[512];
 
-const char *mha_last_error(void) {
+const char *mha_last_error() {
     return message;
 }
 

@@ -10,7 +10,7 @@
 extern "C" {
 #endif
 
-void mha_set_error(const char *format, ...) __attribute__((cold, format(printf, 1, 2)));
+[[gnu::cold, gnu::format(printf, 1, 2)]] void mha_set_error(const char *format, ...);
 
 /* Sets this thread's message and evaluates to `status`. */
 #define MHA_FAIL(status, ...) (mha_set_error(__VA_ARGS__), (status))

@@ -1,12 +1,13 @@
 #include "base/view.h"
 
+#include <stdckdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/status.h"
 
 /* Far past any memory, yet small enough that sums of a few offsets cannot overflow. */
-#define MOST_BYTES (INT64_C(1) << 56)
+constexpr int64_t MOST_BYTES = INT64_C(1) << 56;
 
 mha_tensor mha_contiguous(const void *data, mha_dtype dtype, int rank, const int64_t *shape) {
     mha_tensor tensor = {.data = (void *)data, .dtype = dtype, .rank = shape || !rank ? rank : -1};
@@ -66,9 +67,9 @@ static bool is_addressable(const mha_tensor *tensor) {
         int64_t span = 0;
         if (extent < 0)
             return false;
-        if (extent > 1 && (__builtin_mul_overflow(elements, extent, &elements) ||
-                           __builtin_mul_overflow(extent - 1, tensor->strides[axis], &span) ||
-                           elements > limit || span > limit || span < -limit))
+        if (extent > 1 && (ckd_mul(&elements, elements, extent) ||
+                           ckd_mul(&span, extent - 1, tensor->strides[axis]) || elements > limit ||
+                           span > limit || span < -limit))
             return false;
     }
     return true;
@@ -128,7 +129,7 @@ static bool may_broadcast(mha_role role, bool is_batch_axis) {
 mha_status mha_view_bind(mha_view *view, const mha_tensor *tensor, const char *name,
                          const mha_batch *batch, mha_extents extents, mha_dtypes dtypes,
                          mha_role role) {
-    *view = (mha_view){0};
+    *view = (mha_view){};
     if (!tensor)
         return MHA_OK;
     MHA_TRY(mha_tensor_check(tensor, name, 0, dtypes));
@@ -172,9 +173,9 @@ mha_status mha_view_bind(mha_view *view, const mha_tensor *tensor, const char *n
                 describe_list(tensor->strides, tensor->rank).characters);
 
     /* An empty tensor is never read or written, but addresses inside it are still formed. */
-    static _Alignas(16) char nothing[16];
+    static alignas(16) char nothing[16];
     if (empty)
-        *view = (mha_view){0};
+        *view = (mha_view){};
     view->data = empty ? nothing : tensor->data;
     view->dtype = tensor->dtype;
     view->given = true;

@@ -9,7 +9,7 @@
 extern "C" {
 #endif
 
-#define MHA_MAX_BATCH_RANK (MHA_MAX_RANK - 3)
+constexpr int MHA_MAX_BATCH_RANK = MHA_MAX_RANK - 3;
 
 /* The batch axes of a call. The library numbers their entries in row-major order. */
 typedef struct mha_batch {
@@ -39,7 +39,7 @@ MHA_INLINE char *mha_view_entry(const mha_view *view, const mha_batch *batch, in
 typedef struct mha_extents {
     int64_t heads, rows, columns;
 } mha_extents;
-#define MHA_NO_AXIS (-1)
+constexpr int MHA_NO_AXIS = -1;
 
 typedef enum mha_role {
     MHA_EXACT_INPUT,
@@ -61,8 +61,8 @@ MHA_INLINE int64_t mha_tensor_extent(const mha_tensor *tensor, int from_end) {
 /* The axes of a checked tensor before its last `trailing` ones. */
 mha_status mha_batch_of(mha_batch *batch, const mha_tensor *tensor, const char *name, int trailing);
 
-/* Checks a tensor against (batch, extents), from the right. NULL gives a view that is not given.
- * A NULL batch has no axes. */
+/* Checks a tensor against (batch, extents), from the right. Null gives a view that is not given.
+ * A null batch has no axes. */
 mha_status mha_view_bind(mha_view *view, const mha_tensor *tensor, const char *name,
                          const mha_batch *batch, mha_extents extents, mha_dtypes dtypes,
                          mha_role role);

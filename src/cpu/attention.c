@@ -20,7 +20,7 @@ mha_status mha_attention_prepare(mha_attention_job *job, const mha_problem *prob
 }
 
 void mha_attention_run(mha_attention_job *job) {
-    mha_confirm_mask(&job->pass.mask, job->pass.problem, job->pass.kernels, NULL);
+    mha_confirm_mask(&job->pass.mask, job->pass.problem, job->pass.kernels, nullptr);
     if (job->inspects)
         mha_inspect_run(&job->inspect);
     if (!job->inspects || !job->inspect.finishes)
@@ -33,7 +33,7 @@ static mha_status attention(const mha_tensor *q, const mha_tensor *k, const mha_
     mha_attention_job job;
     MHA_TRY(mha_problem_init(&problem, q, k, v, out, options));
     MHA_TRY(mha_problem_check_indices(&problem));
-    MHA_TRY(mha_attention_prepare(&job, &problem, options ? options->statistics : NULL));
+    MHA_TRY(mha_attention_prepare(&job, &problem, options ? options->statistics : nullptr));
     mha_attention_run(&job);
     return MHA_OK;
 }
@@ -49,7 +49,7 @@ static mha_status chosen_weights(const mha_tensor *q, const mha_tensor *k, const
     mha_problem problem;
     mha_pass pass;
     mha_inspect job;
-    MHA_TRY(mha_problem_init(&problem, q, k, NULL, NULL, options));
+    MHA_TRY(mha_problem_init(&problem, q, k, nullptr, nullptr, options));
     if (problem.block_table.given && weights && weights->rank <= MHA_MAX_RANK)
         problem.keys = mha_clamp(mha_tensor_extent(weights, 0), 0, problem.keys);
     MHA_TRY(mha_problem_check_indices(&problem));

@@ -4,13 +4,13 @@
 #include "base/status.h"
 #include "cpu/forward.h"
 
-#define MOST_BLOCK_ROWS 256
-#define LEAST_TASK_KEYS 32 /* half a tile: each key has its own sums, so the bits stay */
-#define MOST_TASK_KEYS 1152
-#define SPLIT_COST 1.45
+constexpr int MOST_BLOCK_ROWS = 256;
+constexpr int LEAST_TASK_KEYS = 32; /* half a tile: each key has its own sums, so the bits stay */
+constexpr int MOST_TASK_KEYS = 1152;
+constexpr double SPLIT_COST = 1.45;
 
 /* A worker's sums for k and v may take this much; a longer head is split. */
-#define MOST_SUM_BYTES (INT64_C(22) << 20)
+constexpr int64_t MOST_SUM_BYTES = INT64_C(22) << 20;
 
 static mha_task_place place_task(const mha_backward *job, int64_t task, int64_t parts,
                                  int64_t units) {

@@ -4,7 +4,7 @@
 #include "cpu/scalar_softmax.h"
 #include "cpu/scores.h"
 
-/* The sums for the gradient of k or v, from the task's first key on. NULL if it is not wanted. */
+/* The sums for the gradient of k or v, from the task's first key on. Null if it is not wanted. */
 typedef struct key_sums {
     char *reals;
     int64_t stride, columns;
@@ -50,7 +50,7 @@ static key_sums start_key_sums(const sweep *s, const mha_view *view, int64_t col
     const mha_kernels *kernels = s->pass->kernels;
     const mha_range keys = s->task->own.keys;
     if (!s->task->owns_keys || !view->given || columns == 0 || mha_range_is_empty(keys))
-        return (key_sums){0};
+        return (key_sums){};
     key_sums sums = {shared_part(s, part), mha_padded_stride(kernels, columns), columns,
                      mha_sums_in_place(kernels, view, columns)};
     if (sums.in_place) {
@@ -78,7 +78,7 @@ static void finish_key_sums(sweep *s, const mha_view *view, key_sums sums, doubl
         rows.scales = room.scales;
         s->finite &= s->pass->products->store_rows(
             &rows, mha_reals_at(kernels, sums.reals, (key - keys.begin) * sums.stride), sums.stride,
-            NULL);
+            nullptr);
     }
 }
 
@@ -90,7 +90,7 @@ static void start_rows(const sweep *s, int64_t index, const mha_rows *d_out) {
     const mha_sequence *sequence = &s->head->sequence;
     const mha_panel *panel = panel_at(s, index);
     char *start[2][MHA_MAX_LANES];
-    double deltas[MHA_MAX_LANES] = {0};
+    double deltas[MHA_MAX_LANES] = {};
     const mha_rows out = mha_panel_rows(start[0], panel, s->head, &p->out, p->value_dim);
     kernels->dot_rows(deltas, &out, d_out);
     if (g->weights.given) {
@@ -162,7 +162,7 @@ static void finish_panel(sweep *s, int64_t index) {
     mha_rows rows = mha_panel_rows(start, panel, s->head, &s->at->gradients.q, s->problem->dim);
     rows.scales = scales;
     s->finite &= s->pass->products->store_panel(&rows, panel_part(s, index, s->at->d_queries),
-                                                panel->lanes, NULL);
+                                                panel->lanes, nullptr);
 }
 
 static void load_keys(sweep *s, bool reused) {
@@ -196,7 +196,7 @@ static void score_again(sweep *s, int64_t index, mha_tile *tile) {
         s->pass->kernels->pack_panel(tile->scores, tile->stride, &rows);
     } else {
         mha_score_panel(tile, s->head, &s->keys, tile->keys.begin - s->span.begin,
-                        panel_part(s, index, s->at->queries), NULL, s->fetches[SCORES]);
+                        panel_part(s, index, s->at->queries), nullptr, s->fetches[SCORES]);
     }
     mha_apply_rules(tile, s->head, spare, shared_part(s, s->at->slopes));
 }
@@ -206,12 +206,13 @@ static void differentiate_softmax(const sweep *s, int64_t index, const mha_tile 
     const mha_kernels *kernels = s->pass->kernels;
     const mha_view *d_weights = &s->at->gradients.weights;
     const int64_t keys = mha_range_length(tile->keys);
-    const mha_tile_gradient gradient = {panel_part(s, index, s->at->top),
-                                        panel_part(s, index, s->at->inverse),
-                                        panel_part(s, index, s->at->delta),
-                                        shared_part(s, s->at->d_scores),
-                                        shared_part(s, s->at->spare),
-                                        d_weights->given ? shared_part(s, s->at->d_weights) : NULL};
+    const mha_tile_gradient gradient = {
+        panel_part(s, index, s->at->top),
+        panel_part(s, index, s->at->inverse),
+        panel_part(s, index, s->at->delta),
+        shared_part(s, s->at->d_scores),
+        shared_part(s, s->at->spare),
+        d_weights->given ? shared_part(s, s->at->d_weights) : nullptr};
     if (s->problem->value_dim == 0)
         memset(gradient.gradient, 0, (size_t)(keys * tile->stride * kernels->real_size));
     else
@@ -240,7 +241,8 @@ static void add_to_mask(sweep *s, const mha_tile *tile) {
     char *start[MHA_MAX_LANES];
     mha_rows rows = mha_buffer_rows(kernels, by_row, s->pass->tile_keys, tile->panel->rows,
                                     mha_range_length(tile->keys));
-    s->finite &= kernels->store_panel(&rows, shared_part(s, s->at->d_scores), tile->stride, NULL);
+    s->finite &=
+        kernels->store_panel(&rows, shared_part(s, s->at->d_scores), tile->stride, nullptr);
     rows = mha_panel_key_columns(start, tile->panel, s->head, &s->at->gradients.mask, tile->keys);
     kernels->add_rows(&rows, by_row, s->pass->tile_keys);
 }
@@ -302,7 +304,7 @@ static void differentiate_tile(sweep *s, int64_t index, mha_range keys) {
     char *spare = shared_part(s, s->at->spare);
     int32_t first_row[MHA_MAX_TILE_KEYS], end_row[MHA_MAX_TILE_KEYS];
     const mha_spans rows = {first_row, end_row, 0};
-    const mha_spans *spans = s->task->owns_keys && mha_has_edge(&tile) ? &rows : NULL;
+    const mha_spans *spans = s->task->owns_keys && mha_has_edge(&tile) ? &rows : nullptr;
     if (spans)
         find_rows_of_keys(first_row, end_row, &tile);
     score_again(s, index, &tile);
@@ -344,7 +346,7 @@ static mha_rows key_gradient_to_fetch(const sweep *s, addresses *room, const mha
                                       const mha_view *view, key_sums sums) {
     const mha_portion *whose = sums.in_place ? ahead->next : &s->task->own;
     if (!sums.reals || !whose || ahead->own_rows.range.end < s->task->own.rows.end)
-        return (mha_rows){0};
+        return (mha_rows){};
     return mha_key_rows(&room->unused, &whose->head, view, sums.columns,
                         mha_share_of(whose->keys, &ahead->in_sweep));
 }

@@ -11,7 +11,7 @@
 typedef struct mha_backward_task {
     const mha_backward_setup *setup;
     mha_portion own;
-    const mha_portion *next; /* what the worker will most likely do next, or NULL */
+    const mha_portion *next; /* what the worker will most likely do next, or null */
     char *memory;
     bool owns_rows; /* it covers all keys, and writes the gradients of q and sinks */
     bool owns_keys; /* it covers all rows, and writes those of k, v and the mask */

@@ -25,9 +25,9 @@ static void read_numbers(const char *folder, const char *name, int64_t numbers[2
     if (!file)
         return;
     if (fgets(text, sizeof text, file)) {
-        char *rest = NULL;
+        char *rest = nullptr;
         numbers[0] = strtoll(text, &rest, 10);
-        numbers[1] = strtoll(rest, NULL, 10);
+        numbers[1] = strtoll(rest, nullptr, 10);
     }
     (void)fclose(file);
 }
@@ -54,7 +54,7 @@ static int64_t quota_of(const char *mount, const char *group, bool version_2) {
     }
 }
 
-static int64_t quota_cores(void) {
+static int64_t quota_cores() {
     int64_t cores = MHA_MAX_THREADS;
     FILE *groups = fopen("/proc/self/cgroup", "re");
     if (!groups)
@@ -76,7 +76,7 @@ static int64_t quota_cores(void) {
 
 #endif
 
-static int64_t allowed_cores(void) {
+static int64_t allowed_cores() {
     int64_t cores = sysconf(_SC_NPROCESSORS_ONLN);
 #ifdef __linux__
     cpu_set_t affinity;
@@ -94,10 +94,10 @@ static int64_t allowed_cores(void) {
 
 static int64_t from_environment(const char *name) {
     const char *value = getenv(name);
-    return value ? strtoll(value, NULL, 10) : 0;
+    return value ? strtoll(value, nullptr, 10) : 0;
 }
 
-int mha_count_cores(void) {
+int mha_count_cores() {
     int64_t cores = from_environment("MHA_NUM_THREADS");
     if (cores <= 0)
         cores = from_environment("OMP_NUM_THREADS");

@@ -12,7 +12,7 @@ typedef struct kernel_set {
     const mha_kernels *f32, *bf16, *f64;
 } kernel_set;
 
-static bool always(void) {
+static bool always() {
     return true;
 }
 
@@ -20,7 +20,7 @@ static bool always(void) {
 #include <cpuid.h>
 
 /* The compiler's checks include the operating system's support for the registers. */
-static bool has_avx2(void) {
+static bool has_avx2() {
     unsigned unused = 0;
     unsigned features = 0;
     __builtin_cpu_init();
@@ -32,12 +32,12 @@ static bool has_avx2(void) {
 #define has_avx512 has_avx2
 #define has_avx512bf16 has_avx2
 #else
-static bool has_avx512(void) {
+static bool has_avx512() {
     return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
-static bool has_avx512bf16(void) {
+static bool has_avx512bf16() {
     return has_avx512() && __builtin_cpu_supports("avx512bf16");
 }
 #endif
@@ -64,12 +64,12 @@ static const kernel_set *available_set(int index) {
     for (size_t i = 0; i < sizeof sets / sizeof *sets; i++)
         if (sets[i].runs_here() && index-- == 0)
             return &sets[i];
-    return NULL;
+    return nullptr;
 }
 
 const char *mha_available_isa(int index) {
-    const kernel_set *set = index >= 0 ? available_set(index) : NULL;
-    return set ? set->name : NULL;
+    const kernel_set *set = index >= 0 ? available_set(index) : nullptr;
+    return set ? set->name : nullptr;
 }
 
 mha_status mha_set_isa(const char *name) {
@@ -88,15 +88,15 @@ mha_status mha_set_isa(const char *name) {
                     name ? "the kernel set" : "MHA_ISA", wanted, choices);
 }
 
-static const kernel_set *current_set(void) {
-    if (!atomic_load(&current) && mha_set_isa(NULL) != MHA_OK)
-        return NULL;
+static const kernel_set *current_set() {
+    if (!atomic_load(&current) && mha_set_isa(nullptr) != MHA_OK)
+        return nullptr;
     return atomic_load(&current);
 }
 
-const char *mha_get_isa(void) {
+const char *mha_get_isa() {
     const kernel_set *set = current_set();
-    return set ? set->name : NULL;
+    return set ? set->name : nullptr;
 }
 
 mha_status mha_kernels_for(mha_dtype dtype, const mha_kernels **kernels) {

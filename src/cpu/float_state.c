@@ -2,8 +2,11 @@
 
 #if defined(__x86_64__)
 
+constexpr int FLAGS = 0x3f;
+constexpr int NO_TRAPS = 0x1f80;
+constexpr int FLUSH = 0x8040;
+
 mha_float_state mha_float_enter(bool flush) {
-    enum { FLAGS = 0x3f, NO_TRAPS = 0x1f80, FLUSH = 0x8040 };
     uint32_t saved = 0;
     __asm__ volatile("stmxcsr %0" : "=m"(saved));
     const uint32_t ours = (saved & FLAGS) | NO_TRAPS | (flush ? FLUSH : 0);

@@ -3,7 +3,6 @@
 #ifndef MHA_CPU_FLOAT_STATE_H
 #define MHA_CPU_FLOAT_STATE_H
 
-#include <stdbool.h>
 #include <stdint.h>
 
 typedef struct mha_float_state {

@@ -6,8 +6,8 @@
 #include "base/status.h"
 #include "cpu/lookahead.h"
 
-#define MOST_TASK_ROWS 256
-#define FAR_BYTES 16e6 /* so many keys and values are most likely not in L3 */
+constexpr int MOST_TASK_ROWS = 256;
+constexpr double FAR_BYTES = 16e6; /* so many keys and values are most likely not in L3 */
 
 typedef mha_forward plan;
 
@@ -121,7 +121,7 @@ static void merge_chunks(const plan *job, mha_sweep *sweep) {
             mha_set_real(kernels, mha_sweep_part(sweep, 0, job->layout.top), row, whole.top);
             mha_set_real(kernels, mha_sweep_part(sweep, 0, job->layout.sum), row, whole.sum);
         }
-        mha_sweep_finish(sweep, 0, NULL);
+        mha_sweep_finish(sweep, 0, nullptr);
     }
 }
 
@@ -162,8 +162,8 @@ static void run_part(void *argument, int64_t task, int worker) {
     sweep.layout = &job->layout;
     sweep.memory = job->workers + worker * job->layout.bytes;
     sweep.with_values = pass->problem->value_dim > 0;
-    sweep.next = NULL;
-    sweep.kept = NULL;
+    sweep.next = nullptr;
+    sweep.kept = nullptr;
     part at = find_part(&sweep.own, job, task);
     if (mha_range_is_empty(sweep.own.rows))
         return;
@@ -192,7 +192,7 @@ static survey survey_sequences(const plan *job) {
     const mha_problem *p = job->pass->problem;
     const bool alike = !p->q_starts.given && !p->kv_lens.given && !p->q_offsets.given &&
                        !mha_chunk_keys(p, p->queries, p->keys);
-    survey all = {0};
+    survey all = {};
     for (int64_t index = 0; index < (alike ? 1 : p->batch.count); index++) {
         const mha_sequence s = mha_sequence_at(p, index);
         const mha_range chunks = chunks_of(job->pass, &s);

@@ -6,7 +6,7 @@
 #include "cpu/forward.h"
 
 /* The kept scores of a task should stay in L2, but it needs some rows to share each tile. */
-#define KEPT_BYTES (256 << 10)
+constexpr int KEPT_BYTES = 256 << 10;
 
 /* One panel whose sweep is done. */
 typedef struct finished {
@@ -15,7 +15,7 @@ typedef struct finished {
     const mha_panel *panel;
     char *memory;
     char *weights;       /* [key][lane], valid over panel->seen */
-    char *statistics;    /* of its KV head, or NULL */
+    char *statistics;    /* of its KV head, or null */
     int64_t slot, first; /* with chosen rows: the head's and the first row's place in the lists */
 } finished;
 
@@ -83,7 +83,7 @@ static mha_rows weight_rows(char **start, const finished *f, int64_t first, int6
             first * r->weights.column +
             (r->chooses ? mha_query_row(p, &r->weights, &f->head->sequence, f->slot, f->first + row)
                         : row_of(f, &r->weights, row));
-    mha_rows rows = mha_view_rows(&r->weights, NULL, f->panel->rows, count);
+    mha_rows rows = mha_view_rows(&r->weights, nullptr, f->panel->rows, count);
     rows.list = start;
     return rows;
 }
@@ -108,7 +108,7 @@ static void write_weights(const finished *f) {
         for (int64_t key = unseen[side].begin; key < unseen[side].end; key += MHA_MAX_TILE_KEYS) {
             const mha_rows rows =
                 weight_rows(start, f, key, mha_min(MHA_MAX_TILE_KEYS, unseen[side].end - key));
-            kernels->store_rows(&rows, zeros, 0, NULL);
+            kernels->store_rows(&rows, zeros, 0, nullptr);
         }
     }
 }
@@ -126,7 +126,7 @@ static void normalize(const finished *f, const mha_sweep *sweep, int64_t index) 
         const mha_tile tile = tile_from(f, key);
         if (f->statistics)
             mha_measures_next_tile(&measures, &job->request, f->head, tile.keys);
-        kernels->normalize(&tile, top, inverse, f->statistics ? &measures : NULL);
+        kernels->normalize(&tile, top, inverse, f->statistics ? &measures : nullptr);
         key = tile.keys.end;
     }
     if (f->statistics)
@@ -136,7 +136,7 @@ static void normalize(const finished *f, const mha_sweep *sweep, int64_t index) 
 static bool finish_outputs(const mha_sweep *sweep, int64_t index, void *argument) {
     const mha_inspect *job = argument;
     if (job->finishes)
-        return mha_sweep_finish(sweep, index, NULL);
+        return mha_sweep_finish(sweep, index, nullptr);
     double unused[MHA_MAX_LANES];
     mha_sweep_close(sweep, index, unused);
     return true;
@@ -175,7 +175,7 @@ static void hide_all(const mha_sweep *sweep, int64_t index) {
 /* A task that has all the rows of a KV head averages them at once, so its worker's room will do. */
 static char *statistics_of(const mha_inspect *job, int64_t task, int worker) {
     const int64_t place = job->parts == 1 ? worker : task / job->parts;
-    return job->statistics ? job->statistics + place * mha_statistics_bytes(job->pass) : NULL;
+    return job->statistics ? job->statistics + place * mha_statistics_bytes(job->pass) : nullptr;
 }
 
 /* Chosen rows are counted in their list. */
@@ -286,7 +286,7 @@ mha_status mha_inspect_prepare(mha_inspect *job, const mha_pass *pass) {
     const int64_t statistics =
         mha_reserve(&bytes, measures ? places : 0, mha_statistics_bytes(pass));
     MHA_TRY(mha_scratch(MHA_SCRATCH_INSPECT, bytes, &job->workers));
-    job->statistics = measures ? job->workers + statistics : NULL;
+    job->statistics = measures ? job->workers + statistics : nullptr;
     return MHA_OK;
 }
 

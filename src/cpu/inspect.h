@@ -17,7 +17,7 @@ typedef struct mha_inspect {
     int64_t units, task_rows, parts; /* KV heads or chosen heads in a sequence; tasks for each */
     char *workers;
     int64_t worker_bytes, kept, kept_bytes, top_keys, top_weights; /* sizes and offsets in one */
-    char *statistics; /* rows for each KV head or each worker, or NULL */
+    char *statistics; /* rows for each KV head or each worker, or null */
 } mha_inspect;
 
 /* `job->request` is already set. */

@@ -9,9 +9,9 @@
 
 #include "attention/range.h"
 
-#define MHA_MAX_LANES 64      /* rows in a panel */
-#define MHA_MAX_TILE_KEYS 512 /* keys in a tile */
-#define MHA_FEW_ROWS 8        /* up to this many rows cannot fill the lanes: see few_rows.h */
+constexpr int MHA_MAX_LANES = 64;      /* rows in a panel */
+constexpr int MHA_MAX_TILE_KEYS = 512; /* keys in a tile */
+constexpr int MHA_FEW_ROWS = 8; /* up to this many rows cannot fill the lanes: see few_rows.h */
 
 /* Rows that lie a stride apart, or else anywhere: in several heads, or in pages. */
 typedef struct mha_rows {
@@ -19,7 +19,7 @@ typedef struct mha_rows {
     int64_t count, columns;
     int64_t stride, step; /* bytes to the next row, and to the next column */
     mha_dtype dtype;
-    char *const *list;    /* if not NULL, the rows' addresses, in place of `first` and `stride` */
+    char *const *list;    /* if not null, the rows' addresses, in place of `first` and `stride` */
     const double *scales; /* one for each row: i8 rows need them, and stores may have them */
 } mha_rows;
 
@@ -35,7 +35,8 @@ MHA_INLINE char *mha_guess(const char *start, int64_t offset) {
 /* `count` rows of a view, a stride apart. */
 MHA_INLINE mha_rows mha_view_rows(const mha_view *view, char *first, int64_t count,
                                   int64_t columns) {
-    return (mha_rows){first, count, columns, view->row, view->column, view->dtype, NULL, NULL};
+    return (mha_rows){first,        count,       columns, view->row,
+                      view->column, view->dtype, nullptr, nullptr};
 }
 
 /* Whether it is the columns that lie dense, as in a transposed view. */
@@ -82,11 +83,11 @@ typedef struct mha_operand {
 } mha_operand;
 
 /* A product can fetch this many sets of rows into the CPU's cache while it runs. */
-#define MHA_PREFETCHES 2
+constexpr int MHA_PREFETCHES = 2;
 
 /* A product sums this many cells in registers before it adds them to c, which keeps the rounding
  * error of a long sum small. */
-#define MHA_RUN_CELLS 256
+constexpr int MHA_RUN_CELLS = 256;
 
 /* Where each row of a may be other than 0, in elements that count from `origin` at its first. A
  * product of a single run can skip the rest. */
@@ -106,20 +107,20 @@ typedef struct mha_product {
                            guarded */
     mha_update update;
     mha_guard guard;
-    const double *scale; /* of a b, or NULL */
-    const void *bias; /* NULL, or a mask's reals to add next, as [row][lane]. Needs a single run */
+    const double *scale; /* of a b, or null */
+    const void *bias; /* null, or a mask's reals to add next, as [row][lane]. Needs a single run */
     int64_t bias_stride;
     const void *rescale;
-    void *tops;       /* NULL, or for each lane a real to raise to the largest c of some rows: */
+    void *tops;       /* null, or for each lane a real to raise to the largest c of some rows: */
     mha_range topped; /* these. Needs MHA_SET and a single run */
-    const mha_spans *spans;   /* or NULL */
-    const mha_rows *prefetch; /* MHA_PREFETCHES of them, or NULL */
+    const mha_spans *spans;   /* or null */
+    const mha_rows *prefetch; /* MHA_PREFETCHES of them, or null */
 } mha_product;
 
 /* Up to MHA_MAX_LANES (query, head) rows that share a KV head. The MHA_SPARE_LANES entries after
  * them repeat the last row, if `lanes` is more than `rows`. */
-#define MHA_SPARE_LANES 16
-#define MHA_PANEL_ROOM (MHA_MAX_LANES + MHA_SPARE_LANES)
+constexpr int MHA_SPARE_LANES = 16;
+constexpr int MHA_PANEL_ROOM = MHA_MAX_LANES + MHA_SPARE_LANES;
 typedef struct mha_panel {
     int64_t rows, lanes;
     bool consecutive; /* its rows are successive queries of one head */
@@ -158,7 +159,7 @@ typedef struct mha_tile_gradient {
     const void *top, *inverse, *delta; /* for each lane: see gradient.h */
     void *gradient;                    /* in: of the heads' weights; out: of the scores */
     void *stacked;                     /* paired kernels: room for dS as pack_stacked() gives it */
-    const void *of_weights;            /* the gradient of the returned weights, or NULL */
+    const void *of_weights;            /* the gradient of the returned weights, or null */
 } mha_tile_gradient;
 
 /* Sums over the keys of a tile, for each lane. */
@@ -203,12 +204,12 @@ typedef struct mha_kernels {
     void (*pack_stacked)(void *cells, int64_t stride, const mha_rows *rows); /* pairs rows */
     void (*pack_panel)(void *cells, int64_t stride, const mha_rows *rows);   /* [column][row] */
 
-    /* quads.h, or NULL: for up to a vector of rows, a quicker b than pack_panel() makes. It needs
+    /* quads.h, or null: for up to a vector of rows, a quicker b than pack_panel() makes. It needs
      * the room of 3 cells more. */
     void (*pack_quads)(void *cells, const mha_rows *rows);
 
     /* store.h. These return whether every value was finite. `bias` has a real for each column, or
-     * is NULL. */
+     * is null. */
     bool (*store_rows)(const mha_rows *rows, const void *reals, int64_t stride, const void *bias);
     bool (*store_panel)(const mha_rows *rows, const void *reals, int64_t stride, const void *bias);
     void (*add_rows)(const mha_rows *rows, const void *reals, int64_t stride);
@@ -226,7 +227,7 @@ typedef struct mha_kernels {
     void (*few_sums)(void *c, int64_t c_stride, const void *a, int64_t a_stride, int64_t a_rows,
                      const mha_rows *rows, int64_t ahead, mha_origin origin, bool guarded);
 
-    /* rules.h. `bias` and `slopes` may be NULL. They lie as the tile does, but for a stride. */
+    /* rules.h. `bias` and `slopes` may be null. They lie as the tile does, but for a stride. */
     void (*apply_rules)(const mha_tile *tile, const mha_problem *problem, const void *bias,
                         int64_t bias_stride, void *slopes);
     void (*drop)(const mha_tile *tile, double rate, double gain);
@@ -249,7 +250,7 @@ typedef struct mha_kernels {
     /* statistics.h: reals as [statistic][MHA_MAX_LANES], with -0.0 where one does not apply. */
     void (*define_statistics)(void *statistics, const mha_measures *measures, const void *inverse,
                               int64_t lanes);
-    /* Over rows of such reals, in order. `counted` is NULL, or has a flag for each. */
+    /* Over rows of such reals, in order. `counted` is null, or has a flag for each. */
     void (*add_statistics)(mha_statistic_totals *totals, const mha_rows *rows, const char *counted,
                            int64_t counted_stride);
 
@@ -297,7 +298,7 @@ MHA_INLINE mha_rows mha_buffer_rows(const mha_kernels *kernels, const void *real
                                     int64_t count, int64_t columns) {
     const int64_t size = kernels->real_size;
     return (mha_rows){(char *)reals, count,         columns, stride * size,
-                      size,          kernels->real, NULL,    NULL};
+                      size,          kernels->real, nullptr, nullptr};
 }
 
 MHA_INLINE int64_t mha_whole_vectors(const mha_kernels *kernels, int64_t count) {

@@ -34,8 +34,8 @@ void mha_read_key_scales(mha_key_addresses *room, const mha_head *head, const mh
 
 int64_t mha_stream_buffer_bytes(const mha_pass *pass) {
     const mha_problem *p = pass->problem;
-    const mha_rows keys = mha_view_rows(&p->k, NULL, MHA_MAX_TILE_KEYS, p->dim);
-    const mha_rows values = mha_view_rows(&p->v, NULL, MHA_MAX_TILE_KEYS, p->value_dim);
+    const mha_rows keys = mha_view_rows(&p->k, nullptr, MHA_MAX_TILE_KEYS, p->dim);
+    const mha_rows values = mha_view_rows(&p->v, nullptr, MHA_MAX_TILE_KEYS, p->value_dim);
     if (!mha_lie_transposed(&keys) && !mha_lie_transposed(&values))
         return 0;
     return MHA_MAX_TILE_KEYS * mha_padded_stride(pass->kernels, mha_max(p->dim, p->value_dim)) *

@@ -36,11 +36,11 @@ void mha_look_at_sweep(mha_lookahead *ahead, const mha_portion *own, const mha_p
                        const mha_panel *panels, int64_t panel_count, mha_range seen) {
     ahead->panels = panels;
     ahead->panel_count = panel_count;
-    ahead->next = next && !mha_range_is_empty(rows_of(next).range) ? next : NULL;
+    ahead->next = next && !mha_range_is_empty(rows_of(next).range) ? next : nullptr;
     ahead->seen = seen;
     ahead->in_sweep = start_work(ahead, seen);
     ahead->own_rows = rows_of(own);
-    ahead->next_rows = ahead->next ? rows_of(next) : (mha_wanted){0};
+    ahead->next_rows = ahead->next ? rows_of(next) : (mha_wanted){};
 }
 
 void mha_look_at_tile(mha_lookahead *ahead, mha_range span) {

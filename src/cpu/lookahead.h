@@ -36,14 +36,14 @@ typedef struct mha_wanted {
 typedef struct mha_lookahead {
     const mha_panel *panels;
     int64_t panel_count;
-    const mha_portion *next; /* or NULL */
+    const mha_portion *next; /* or null */
     mha_range seen, span;    /* the keys of the sweep, and of the tile at hand */
     mha_progress in_sweep, in_tile;
     mha_wanted own_rows, next_rows, next_keys;
 } mha_lookahead;
 
 /* For `panels` that hold the rows of `own`, and will pass over the keys `seen`. `next` is what the
- * worker will most likely do then; it may be NULL or have no rows. */
+ * worker will most likely do then; it may be null or have no rows. */
 void mha_look_at_sweep(mha_lookahead *ahead, const mha_portion *own, const mha_portion *next,
                        const mha_panel *panels, int64_t panel_count, mha_range seen);
 void mha_look_at_tile(mha_lookahead *ahead, mha_range span);
@@ -62,7 +62,7 @@ MHA_INLINE mha_rows mha_rows_to_fetch(char *start[MHA_MAX_LANES], const mha_look
                                       const mha_wanted *wanted, const mha_view *view,
                                       int64_t columns) {
     const mha_range share = mha_share_of(wanted->range, &ahead->in_sweep);
-    mha_rows rows = mha_view_rows(view, NULL, mha_range_length(share), columns);
+    mha_rows rows = mha_view_rows(view, nullptr, mha_range_length(share), columns);
     if (rows.count <= 0)
         return rows;
     const mha_head *head = wanted->head;

@@ -4,7 +4,7 @@
 
 #include "cpu/threads.h"
 
-#define ROWS_A_TASK 512
+constexpr int ROWS_A_TASK = 512;
 
 typedef struct search {
     const mha_batch *batch;

@@ -8,10 +8,10 @@
 #include "cpu/magnitude.h"
 #include "cpu/threads.h"
 
-#define BYTES_A_TASK (INT64_C(64) << 10)
-#define FAR_FROM_OVERFLOW 1e15 /* even when squared */
-#define SHORT_ROW_KEYS 256
-#define MOST_TRANSPOSED_BYTES (INT64_C(1) << 20)
+constexpr int64_t BYTES_A_TASK = INT64_C(64) << 10;
+constexpr double FAR_FROM_OVERFLOW = 1e15; /* even when squared */
+constexpr int SHORT_ROW_KEYS = 256;
+constexpr int64_t MOST_TRANSPOSED_BYTES = INT64_C(1) << 20;
 
 typedef struct scan {
     const mha_problem *problem;
@@ -43,7 +43,7 @@ static void lower_to(_Atomic double *least, double value) {
 
 static mha_mask_row summarize(scan *job, const char *row, int64_t number) {
     const mha_problem *p = job->problem;
-    mha_mask_row summary = {0};
+    mha_mask_row summary = {};
     const double depth =
         job->skips_faint ? mha_faint_range(&summary, &p->mask, job->kernels, row, p->keys) : 0;
     if (depth == 0)
@@ -136,7 +136,7 @@ static void run_scan(scan *job, mha_mask_index *index) {
     index->adds = job->adds;
     index->has_holes = job->has_holes;
     index->faintness = job->faintness;
-    index->transposed = index->adds ? index->transposed_room : NULL;
+    index->transposed = index->adds ? index->transposed_room : nullptr;
     if (index->transposed)
         mha_parallel(mha_team_for(p->threads, 8.0 * (double)job->count * (double)p->keys),
                      job->count / job->queries * mha_ceil_div(job->queries, MHA_MAX_LANES),
@@ -164,7 +164,7 @@ mha_status mha_index_mask(mha_mask_index *index, const mha_problem *problem,
     /* A packed batch may hold sequences of few rows, whose bits depend on where their keys start.
      */
     job.may_give_up = may_estimate && problem->keys <= SHORT_ROW_KEYS && !problem->q_starts.given;
-    char *memory = NULL;
+    char *memory = nullptr;
     const int64_t transposed = transposed_bytes(&job);
     int64_t bytes = transposed;
     const int64_t rows = mha_reserve(&bytes, job.count, sizeof *index->rows);
@@ -173,7 +173,7 @@ mha_status mha_index_mask(mha_mask_index *index, const mha_problem *problem,
     index->sequence = job.count > job.heads * job.queries ? job.heads * job.queries : 0;
     index->head = mask->head ? job.queries : 0;
     index->query = mask->row ? 1 : 0;
-    index->transposed_room = transposed ? memory : NULL;
+    index->transposed_room = transposed ? memory : nullptr;
     index->queries = job.queries;
     index->key_stride = mha_padded_stride(kernels, job.queries);
     index->matrix_stride = problem->keys * index->key_stride;

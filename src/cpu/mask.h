@@ -14,7 +14,7 @@ typedef struct mha_mask_index {
 
     double faintness; /* if finite, ranges leave out faint keys, all at least this far below 0 */
 
-    /* NULL, or a small mask that many heads read, as reals that lie as [matrix][key][query]. */
+    /* Null, or a small mask that many heads read, as reals that lie as [matrix][key][query]. */
     char *transposed;
     char *transposed_room;
     int64_t queries, key_stride, matrix_stride;

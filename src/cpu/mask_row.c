@@ -2,8 +2,8 @@
 
 #include <math.h>
 
-#define SAMPLE_STEP 256
-#define SAMPLE_PERIOD 16 /* rows */
+constexpr int SAMPLE_STEP = 256;
+constexpr int SAMPLE_PERIOD = 16; /* rows */
 
 /* Elements are compared as bits, so one scan serves every dtype. */
 

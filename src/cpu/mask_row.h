@@ -16,7 +16,7 @@ mha_mask_row mha_summarize_row(const mha_view *mask, const mha_kernels *kernels,
 
 /* A key is faint if its bias is finite, as finfo.min is, and at least this far below 0. In any
  * precision, exp() is exactly 0 that far below the top score. */
-#define MHA_FAINT 1000.0
+constexpr double MHA_FAINT = 1000.0;
 
 /* If the row is a range of some keys between equally faint ones, sets `summary` as if those were
  * hidden, and returns how far below 0 they lie. Otherwise returns 0. */

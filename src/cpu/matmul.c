@@ -4,13 +4,14 @@
 #include "base/memory.h"
 #include "cpu/matmul_task.h"
 
-#define PACKED_BYTES (384 << 10) /* of x at a time: it has to stay in L2 */
-#define LEAST_TOKENS 96          /* in a task, to repay reading w */
-#define STREAM_TOKENS 64 /* up to here, reading w sets the pace; half that if it is not near */
-#define NEAR_BYTES 1.5e6 /* a weight of this size is likely in L2 or close */
-#define FAR_BYTES 6e6    /* and with four of this size, not even in L3 */
-#define MOST_FEATURES 512
-#define TASKS_A_WORKER 4
+constexpr int PACKED_BYTES = 384 << 10; /* of x at a time: it has to stay in L2 */
+constexpr int LEAST_TOKENS = 96;        /* in a task, to repay reading w */
+constexpr int STREAM_TOKENS =
+    64; /* up to here, reading w sets the pace; half that if it is not near */
+constexpr double NEAR_BYTES = 1.5e6; /* a weight of this size is likely in L2 or close */
+constexpr double FAR_BYTES = 6e6;    /* and with four of this size, not even in L3 */
+constexpr int MOST_FEATURES = 512;
+constexpr int TASKS_A_WORKER = 4;
 
 typedef mha_matmul_plan plan;
 
@@ -91,7 +92,7 @@ static bool weights_are_cells(const plan *at) {
     bool all = true;
     for (int i = 0; i < at->job->terms * at->job->outputs; i++) {
         const mha_matrix *w = &at->w[i];
-        const mha_rows rows = mha_view_rows(&w->view, NULL, w->length, w->columns);
+        const mha_rows rows = mha_view_rows(&w->view, nullptr, w->length, w->columns);
         all &= !w->transposed && !w->batch && mha_rows_are_cells(at->products, &rows);
     }
     return all;

@@ -6,7 +6,7 @@
 
 #include "cpu/matrix.h"
 
-#define MHA_MAX_PARTS 3
+constexpr int MHA_MAX_PARTS = 3;
 
 /* Either several outputs of one x, y[i] = x[0] w[i]^T + bias[i], or one output of several terms,
  * y[0] = sum of x[i] w[i]^T. */

@@ -1,8 +1,8 @@
 #include "cpu/matmul_task.h"
 
 /* In a block that spans batch entries: tokens, or a run of paired depth. */
-#define MOST_ADDRESSES (2 * MHA_RUN_CELLS)
-_Static_assert(MHA_MOST_TOKENS <= MOST_ADDRESSES, "a task's tokens need addresses");
+constexpr int MOST_ADDRESSES = 2 * MHA_RUN_CELLS;
+static_assert(MHA_MOST_TOKENS <= MOST_ADDRESSES, "a task's tokens need addresses");
 
 typedef mha_matmul_plan plan;
 
@@ -101,12 +101,11 @@ static void look_ahead(mha_rows *ahead, char *start[][MOST_ADDRESSES], const tas
         features = mha_range_from(t->features.begin, MHA_STEP_FEATURES, t->features.end);
     }
     const mha_range deeper = mha_range_from(depth, t->at->run, mha_width(t->w));
-    ahead[0] = t->at->streams ? (mha_rows){0} : mha_matrix_block(start[0], t->w, features, deeper);
+    ahead[0] = t->at->streams ? (mha_rows){} : mha_matrix_block(start[0], t->w, features, deeper);
     if (t->is_last)
         ahead[1] = mha_matrix_block(start[1], t->y, t->tokens, step);
     else
-        ahead[1] =
-            ends_packed ? mha_matrix_block(start[1], t->x, t->tokens, deeper) : (mha_rows){0};
+        ahead[1] = ends_packed ? mha_matrix_block(start[1], t->x, t->tokens, deeper) : (mha_rows){};
 }
 
 /* A step's sums. If it is finished before the next one starts, they can all use one place. */
@@ -178,7 +177,7 @@ static void store_step(task *t, mha_range step) {
     const plan *at = t->at;
     const mha_kernels *kernels = at->kernels;
     const int64_t done = step.begin - t->features.begin;
-    const char *bias = t->bias ? mha_reals_at(kernels, t->bias, done) : NULL;
+    const char *bias = t->bias ? mha_reals_at(kernels, t->bias, done) : nullptr;
     char *start[MOST_ADDRESSES];
     mha_rows rows = mha_matrix_block(start, t->y, t->tokens, step);
     t->finite &= (t->y->transposed ? at->products->store_rows : at->products->store_panel)(

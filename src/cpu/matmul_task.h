@@ -12,8 +12,8 @@
 #include "cpu/matmul.h"
 #include "cpu/threads.h"
 
-#define MHA_STEP_FEATURES 48
-#define MHA_MOST_TOKENS 256 /* in a task */
+constexpr int MHA_STEP_FEATURES = 48;
+constexpr int MHA_MOST_TOKENS = 256; /* in a task */
 
 typedef struct mha_matmul_plan {
     const mha_matmul *job;

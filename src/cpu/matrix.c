@@ -5,14 +5,14 @@
 
 mha_matrix mha_token_matrix(const mha_view *view, const mha_batch *batch, int64_t length,
                             int64_t columns) {
-    mha_matrix flat = {*view, NULL, length, columns, false, NULL, 0};
+    mha_matrix flat = {*view, nullptr, length, columns, false, nullptr, 0};
     for (int axis = batch->rank - 1; axis >= 0; axis--) {
         if (batch->shape[axis] == 1)
             continue;
         if (flat.length == 1)
             flat.view.row = view->batch[axis];
         if (view->batch[axis] != flat.length * flat.view.row)
-            return (mha_matrix){*view, batch, length, columns, false, NULL, 0};
+            return (mha_matrix){*view, batch, length, columns, false, nullptr, 0};
         flat.length *= batch->shape[axis];
     }
     return flat;
@@ -46,7 +46,7 @@ static mha_rows stored_block(char **start, const mha_matrix *matrix, mha_range r
     const int64_t *chosen = matrix->chosen + rows.begin;
     if (chosen[count - 1] - chosen[0] == count - 1)
         return consecutive_block(start, matrix, (mha_range){chosen[0], chosen[0] + count}, columns);
-    mha_rows found = mha_view_rows(&matrix->view, NULL, count, mha_range_length(columns));
+    mha_rows found = mha_view_rows(&matrix->view, nullptr, count, mha_range_length(columns));
     for (int64_t done = 0, end = 0; done < count; done = end) {
         for (end = done + 1; end < count && chosen[end] == chosen[end - 1] + 1;)
             end++;
@@ -69,13 +69,13 @@ mha_matrix mha_along_memory(mha_matrix m) {
     const int64_t size = mha_element_size(m.view.dtype);
     if (m.batch || m.view.column == size || m.view.row != size)
         return m;
-    mha_matrix flipped = {m.view, NULL, m.columns, m.length, !m.transposed, NULL, 0};
+    mha_matrix flipped = {m.view, nullptr, m.columns, m.length, !m.transposed, nullptr, 0};
     flipped.view.row = m.view.column;
     flipped.view.column = m.view.row;
     return flipped;
 }
 
-#define SUM_BLOCK 128 /* rows and columns at a time */
+constexpr int SUM_BLOCK = 128; /* rows and columns at a time */
 
 typedef struct row_sum {
     const mha_view *sum;
@@ -87,14 +87,14 @@ static void sum_columns(void *argument, int64_t index, int worker) {
     const row_sum *job = argument;
     const mha_kernels *kernels = job->kernels;
     const mha_range columns = mha_range_from(index * SUM_BLOCK, SUM_BLOCK, job->matrix->columns);
-    _Alignas(MHA_CACHE_LINE) char ones[SUM_BLOCK * sizeof(double)];
-    _Alignas(MHA_CACHE_LINE) char total[SUM_BLOCK * sizeof(double)] = {0};
+    alignas(MHA_CACHE_LINE) char ones[SUM_BLOCK * sizeof(double)];
+    alignas(MHA_CACHE_LINE) char total[SUM_BLOCK * sizeof(double)] = {};
     char *start[SUM_BLOCK];
     (void)worker;
     for (int i = 0; i < SUM_BLOCK; i++)
         mha_set_real(kernels, ones, i, 1);
     for (int64_t row = 0; row < mha_stored_rows(job->matrix); row += SUM_BLOCK) {
-        _Alignas(MHA_CACHE_LINE) char part[sizeof total] = {0};
+        alignas(MHA_CACHE_LINE) char part[sizeof total] = {};
         mha_rows rows =
             stored_block(start, job->matrix,
                          mha_range_from(row, SUM_BLOCK, mha_stored_rows(job->matrix)), columns);
@@ -105,7 +105,7 @@ static void sum_columns(void *argument, int64_t index, int worker) {
     }
     const mha_rows sum = mha_view_rows(job->sum, job->sum->data + columns.begin * job->sum->column,
                                        1, mha_range_length(columns));
-    kernels->store_rows(&sum, total, 0, NULL);
+    kernels->store_rows(&sum, total, 0, nullptr);
 }
 
 void mha_sum_rows(const mha_view *sum, const mha_matrix *matrix, const mha_kernels *kernels,

@@ -7,10 +7,10 @@
 /* A view with `length` rows in each batch entry, taken as one matrix, or as its transpose. */
 typedef struct mha_matrix {
     mha_view view;
-    const mha_batch *batch; /* NULL for none */
+    const mha_batch *batch; /* null for none */
     int64_t length, columns;
     bool transposed;
-    const int64_t *chosen; /* NULL, or the only stored rows that count, in rising order */
+    const int64_t *chosen; /* null, or the only stored rows that count, in rising order */
     int64_t chosen_count;
 } mha_matrix;
 

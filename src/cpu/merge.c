@@ -6,8 +6,8 @@
 #include "cpu/scalar_softmax.h"
 #include "cpu/threads.h"
 
-#define PIECE 256 /* columns at a time */
-#define ROWS_A_TASK 256
+constexpr int PIECE = 256; /* columns at a time */
+constexpr int ROWS_A_TASK = 256;
 
 typedef struct merge {
     const mha_kernels *kernels;
@@ -42,7 +42,7 @@ static void merge_row(const merge *job, int64_t index) {
                          mha_softmax_inverse(both.sum));
 
     for (int64_t column = 0; column < job->extents.columns; column += PIECE) {
-        _Alignas(MHA_CACHE_LINE) double reals[3 * PIECE];
+        alignas(MHA_CACHE_LINE) double reals[3 * PIECE];
         const int64_t count = mha_min(PIECE, job->extents.columns - column);
         mha_rows rows[2];
         for (int64_t side = 0; side < 2; side++) {
@@ -59,7 +59,7 @@ static void merge_row(const merge *job, int64_t index) {
                                          .rows = 1,
                                          .lanes = mha_whole_vectors(kernels, count),
                                          .depth = 2});
-        kernels->store_rows(&rows[0], sum, PIECE, NULL);
+        kernels->store_rows(&rows[0], sum, PIECE, nullptr);
     }
 }
 

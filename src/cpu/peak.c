@@ -6,7 +6,7 @@
 #include "cpu/kernels.h"
 #include "cpu/threads.h"
 
-#define ROUNDS 20000 /* of the peak loop in a task: some 40 microseconds */
+constexpr int ROUNDS = 20000; /* of the peak loop in a task: some 40 microseconds */
 
 typedef struct trial {
     const mha_kernels *kernels;
@@ -21,7 +21,7 @@ static void spin(void *argument, int64_t task, int worker) {
         shared->flops_a_task = flops;
 }
 
-static double seconds_now(void) {
+static double seconds_now() {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
@@ -31,7 +31,7 @@ static mha_status measure(mha_dtype dtype, double *flops) {
     MHA_REQUIRE(mha_element_size(dtype) && (MHA_FLOATS & MHA_ONLY(dtype)),
                 "dtype is %s, but must be a float dtype", mha_dtype_name(dtype));
     MHA_REQUIRE(flops, "flops is missing");
-    trial shared = {0};
+    trial shared = {};
     MHA_TRY(mha_kernels_for(dtype, &shared.kernels));
     const mha_team team = mha_team_for(0, 1e18);
     const int64_t tasks = INT64_C(100) * team.workers;

@@ -24,7 +24,7 @@ MHA_INLINE const char *ready_bias(const mha_tile *tile, const mha_head *head) {
     const mha_panel *panel = tile->panel;
     const mha_mask_index *index = &head->pass->mask;
     if (!panel->reads_mask || !index->transposed || !panel->consecutive || tile->by_row)
-        return NULL;
+        return nullptr;
     return mha_transposed_mask_at(index, head->pass->kernels, &head->sequence, panel->head[0],
                                   panel->query[0], tile->keys.begin);
 }
@@ -45,15 +45,15 @@ void mha_score_panel(mha_tile *tile, const mha_head *head, const mha_operand *ke
     /* The product can finish the scores unless another rule comes first. */
     const bool finishes =
         !(p->softcap > 0) && !p->alibi.given && mha_cells(products, p->dim) <= MHA_RUN_CELLS;
-    const char *bias = finishes ? ready_bias(tile, head) : NULL;
+    const char *bias = finishes ? ready_bias(tile, head) : nullptr;
     const bool finds_tops =
         next_top && finishes && (bias || !tile->panel->reads_mask) && !mha_range_is_empty(clear);
-    tile->has_bias = bias != NULL;
+    tile->has_bias = bias != nullptr;
     if (finds_tops)
         tile->topped = (mha_range){clear.begin - tile->keys.begin, clear.end - tile->keys.begin};
     products->multiply(
         &(mha_product){.c = tile->scores,
-                       .tops = finds_tops ? next_top : NULL,
+                       .tops = finds_tops ? next_top : nullptr,
                        .topped = tile->topped,
                        .c_stride = tile->stride,
                        .a = mha_skip_keys(head->pass, *keys, false, skipped),
@@ -91,7 +91,7 @@ void mha_apply_rules(const mha_tile *tile, const mha_head *head, void *room, voi
     if (mha_range_length(tile->topped) == mha_range_length(tile->keys))
         return;
     const mha_panel *panel = tile->panel;
-    const char *bias = tile->has_bias ? NULL : ready_bias(tile, head);
+    const char *bias = tile->has_bias ? nullptr : ready_bias(tile, head);
     int64_t stride = head->pass->mask.key_stride;
     if (panel->reads_mask && !tile->has_bias && !bias) {
         bias = room;

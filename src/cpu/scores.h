@@ -10,7 +10,7 @@ void mha_pack_queries(void *cells, const mha_panel *panel, const mha_head *head)
 
 /* Scaled dot products of a panel's queries with the keys of a [key][lane] tile, which start
  * `skipped` keys into `keys`. If it can, it adds the mask and raises `next_top`, unless that is
- * NULL, and says so in the tile. Meanwhile it fetches `prefetch`, whose last entry gives way to the
+ * null, and says so in the tile. Meanwhile it fetches `prefetch`, whose last entry gives way to the
  * tile's part of a large mask. */
 void mha_score_panel(mha_tile *tile, const mha_head *head, const mha_operand *keys, int64_t skipped,
                      const void *queries, void *next_top, const mha_rows prefetch[MHA_PREFETCHES]);

@@ -21,7 +21,7 @@ void mha_measures_start(mha_measures *measures, const mha_inspection *request, c
     for (int which = 0; which < MHA_SUMS; which++)
         memset(measures->sums[which], 0, (size_t)panel->lanes * sizeof(double));
     measures->has_tokens = tokens->given;
-    const char *first = tokens->given ? entry_of(tokens, head, 0) : NULL;
+    const char *first = tokens->given ? entry_of(tokens, head, 0) : nullptr;
     for (int64_t lane = 0; lane < panel->lanes; lane++) {
         const bool has_token = first && is_key(head, panel->position[lane]);
         measures->has_token[lane] = -has_token;
@@ -59,14 +59,14 @@ void mha_measures_finish(void *rows, mha_measures *measures, const mha_head *hea
         measures->next[lane] =
             mha_kept_weight(head, panel, weights, lane, panel->position[lane] + 1);
     }
-    _Alignas(MHA_CACHE_LINE) char reals[sizeof(double[MHA_STAT_COUNT][MHA_MAX_LANES])];
+    alignas(MHA_CACHE_LINE) char reals[sizeof(double[MHA_STAT_COUNT][MHA_MAX_LANES])];
     kernels->define_statistics(reals, measures, inverse, panel->lanes);
     const int64_t first =
         (panel->query[0] - head->kv_head) * head->pass->problem->group + panel->head[0];
     const mha_rows own =
         mha_buffer_rows(kernels, mha_reals_at(kernels, rows, first * MHA_STAT_COUNT),
                         MHA_STAT_COUNT, panel->rows, MHA_STAT_COUNT);
-    kernels->store_panel(&own, reals, MHA_MAX_LANES, NULL);
+    kernels->store_panel(&own, reals, MHA_MAX_LANES, nullptr);
 }
 
 static void store_per_head(const mha_view *view, const mha_problem *p, int64_t sequence,
@@ -83,7 +83,7 @@ void mha_average_statistics(const mha_inspection *request, const mha_pass *pass,
     const mha_kernels *kernels = pass->kernels;
     const mha_view *counted = &request->counted;
     const int64_t sequence = unit / p->heads;
-    const char *flags = counted->given ? mha_view_entry(counted, &p->batch, sequence) : NULL;
+    const char *flags = counted->given ? mha_view_entry(counted, &p->batch, sequence) : nullptr;
     const mha_rows own =
         mha_buffer_rows(kernels, mha_reals_at(kernels, rows, unit % p->group * MHA_STAT_COUNT),
                         p->group * MHA_STAT_COUNT, p->queries, MHA_STAT_COUNT);

@@ -11,7 +11,7 @@ mha_sweep_layout mha_sweep_layout_for(const mha_pass *pass, int64_t panels) {
     const int64_t tile_bytes =
         mha_max(pass->tile_keys * pass->panel_rows, (int64_t)MHA_FEW_ROWS * MHA_MAX_TILE_KEYS) *
         kernels->real_size;
-    mha_sweep_layout at = {0};
+    mha_sweep_layout at = {};
     at.queries = mha_reserve(&at.panel_bytes, mha_whole_vectors(kernels, p->dim), row_bytes);
     at.outputs = mha_reserve(&at.panel_bytes, mha_whole_vectors(kernels, p->value_dim), row_bytes);
     at.top = mha_reserve(&at.panel_bytes, 1, row_bytes);
@@ -65,14 +65,14 @@ static const void *weigh_tile(const mha_sweep *sweep, int64_t index, const mha_t
     const mha_pass *pass = sweep->own.head.pass;
     const mha_softmax_state state = mha_sweep_state(sweep, index);
     char *spare = sweep->memory + sweep->layout->spare;
-    mha_apply_rules(tile, &sweep->own.head, spare, NULL);
+    mha_apply_rules(tile, &sweep->own.head, spare, nullptr);
     if (sweep->kept) {
         const int64_t key_bytes = tile->stride * pass->kernels->real_size;
         memcpy(sweep->kept + index * sweep->kept_bytes + tile->keys.begin * key_bytes, tile->scores,
                (size_t)(mha_range_length(tile->keys) * key_bytes));
     }
     const bool drops = pass->problem->dropout > 0;
-    char *stacked = pass->products->paired && !drops && !tile->by_row ? spare : NULL;
+    char *stacked = pass->products->paired && !drops && !tile->by_row ? spare : nullptr;
     pass->products->softmax_step(tile, &state, stacked);
     if (stacked)
         return stacked;
@@ -89,7 +89,7 @@ static void rescale_few_outputs(const mha_sweep *sweep, char *outputs, int64_t s
         rescale[row] = mha_get_real(kernels, mha_sweep_state(sweep, 0).rescale, row);
     mha_rows earlier = mha_buffer_rows(kernels, outputs, stride, rows, stride);
     earlier.scales = rescale;
-    kernels->store_rows(&earlier, outputs, stride, NULL);
+    kernels->store_rows(&earlier, outputs, stride, nullptr);
 }
 
 static void sweep_few_rows(const mha_sweep *sweep) {
@@ -195,7 +195,7 @@ MHA_INLINE void add_values(const mha_sweep *sweep, int64_t index, const mha_tile
                        .guard = !sweep->careful ? MHA_UNGUARDED
                                 : by_row        ? MHA_GUARD_A
                                                 : MHA_GUARD_B,
-                       .spans = by_row && mha_has_edge(tile) ? &spans : NULL,
+                       .spans = by_row && mha_has_edge(tile) ? &spans : nullptr,
                        .prefetch = prefetch});
 }
 

@@ -22,7 +22,7 @@ mha_sweep_layout mha_sweep_layout_for(const mha_pass *pass, int64_t panels);
 
 typedef struct mha_sweep {
     mha_portion own;
-    const mha_portion *next; /* what the worker will most likely do next, or NULL */
+    const mha_portion *next; /* what the worker will most likely do next, or null */
     const mha_sweep_layout *layout;
     char *memory;
     int64_t panel_count;
@@ -30,7 +30,7 @@ typedef struct mha_sweep {
     bool row_outputs;   /* outputs lie as [row][column], not [column][lane]. Set by the run */
     bool with_values;   /* false if only the softmax is wanted */
     bool careful;       /* keep NaN behind hidden pairs out, at some cost */
-    char *kept;         /* NULL, or room for each panel's scores as [key][lane] */
+    char *kept;         /* null, or room for each panel's scores as [key][lane] */
     int64_t kept_bytes; /* for one panel */
 } mha_sweep;
 

@@ -6,8 +6,9 @@ bool mha_sweep_store(const mha_sweep *sweep, int64_t index, const mha_rows *rows
     const mha_kernels *kernels = sweep->own.head.pass->products;
     const char *outputs = mha_sweep_part(sweep, index, sweep->layout->outputs);
     if (sweep->row_outputs)
-        return kernels->store_rows(rows, outputs, mha_whole_vectors(kernels, rows->columns), NULL);
-    return kernels->store_panel(rows, outputs, mha_sweep_panel(sweep, index)->lanes, NULL);
+        return kernels->store_rows(rows, outputs, mha_whole_vectors(kernels, rows->columns),
+                                   nullptr);
+    return kernels->store_panel(rows, outputs, mha_sweep_panel(sweep, index)->lanes, nullptr);
 }
 
 void mha_sweep_close(const mha_sweep *sweep, int64_t index, double factors[MHA_MAX_LANES]) {
@@ -15,7 +16,7 @@ void mha_sweep_close(const mha_sweep *sweep, int64_t index, double factors[MHA_M
     const mha_kernels *kernels = sweep->own.head.pass->kernels;
     const mha_panel *panel = mha_sweep_panel(sweep, index);
     const mha_softmax_state state = mha_sweep_state(sweep, index);
-    void *sinks = p->sinks.given ? sweep->memory + sweep->layout->spare : NULL;
+    void *sinks = p->sinks.given ? sweep->memory + sweep->layout->spare : nullptr;
     if (sinks) {
         char *start[MHA_MAX_LANES];
         const mha_rows logits = mha_panel_rows(start, panel, &sweep->own.head, &p->sinks, 1);
@@ -36,7 +37,7 @@ static void store_softmaxes(const mha_sweep *sweep, int64_t index) {
     if (p->normalizer.given) {
         const mha_rows rows = mha_panel_rows(start, panel, &sweep->own.head, &p->normalizer, 2);
         kernels->store_panel(&rows, mha_sweep_part(sweep, index, at->top),
-                             mha_reals_in(kernels, at->sum - at->top), NULL);
+                             mha_reals_in(kernels, at->sum - at->top), nullptr);
     }
     if (p->lse.given) {
         const mha_rows rows = mha_panel_rows(start, panel, &sweep->own.head, &p->lse, 1);
@@ -49,7 +50,7 @@ static void store_softmaxes(const mha_sweep *sweep, int64_t index) {
 
 bool mha_sweep_finish(const mha_sweep *sweep, int64_t index, void *context) {
     const mha_problem *p = sweep->own.head.pass->problem;
-    _Alignas(MHA_CACHE_LINE) double factors[MHA_MAX_LANES];
+    alignas(MHA_CACHE_LINE) double factors[MHA_MAX_LANES];
     char *start[MHA_MAX_LANES];
     (void)context;
     mha_sweep_close(sweep, index, factors);

@@ -11,8 +11,8 @@
 #include "cpu/float_state.h"
 
 /* Multiply-adds that repay waking one more worker: about five microseconds. */
-#define WORK_FOR_A_WORKER 200e3
-#define BRIEF_WORK 2e6 /* for each worker */
+constexpr double WORK_FOR_A_WORKER = 200e3;
+constexpr double BRIEF_WORK = 2e6; /* for each worker */
 
 static atomic_int chosen_threads;
 static mha_parallel_for *host_loop;
@@ -25,15 +25,15 @@ mha_status mha_set_num_threads(int threads) {
     return MHA_OK;
 }
 
-static bool has_pool(void) {
+static bool has_pool() {
 #ifdef _OPENMP
     return true;
 #else
-    return host_loop != NULL;
+    return host_loop != nullptr;
 #endif
 }
 
-int mha_get_num_threads(void) {
+int mha_get_num_threads() {
     if (!has_pool())
         return 1;
     int threads = atomic_load_explicit(&chosen_threads, memory_order_relaxed);
@@ -69,7 +69,7 @@ mha_team mha_team_limit(mha_team team, int64_t tasks) {
 /* Tasks are cut into ranges, and each worker starts on its own. Neighbouring tasks share data, and
  * so do the same ranges of successive loops, which then stays in one core's cache. A worker that
  * is done helps with the other ranges. */
-#define MOST_RANGES 64
+constexpr int MOST_RANGES = 64;
 
 typedef struct loop {
     mha_task_body *body;
@@ -77,7 +77,7 @@ typedef struct loop {
     int64_t tasks;
     int ranges; /* 0: each worker does its even share, and no more */
     struct {
-        _Alignas(64) _Atomic int64_t next;
+        alignas(64) _Atomic int64_t next;
     } cursors[MOST_RANGES];
 } loop;
 
@@ -149,11 +149,11 @@ void mha_parallel(mha_team team, int64_t tasks, mha_task_body *body, void *argum
 #if defined(_OPENMP) && !defined(__clang__)
 /* In a forked child, libgomp would wait for threads that are gone. It starts new ones if the
  * parent let the old ones go. The pool may be PyTorch's, so this cannot wait for our first call. */
-static void release_pool(void) {
+static void release_pool() {
     omp_pause_resource_all(omp_pause_soft);
 }
 
-__attribute__((constructor)) static void prepare_for_forks(void) {
-    pthread_atfork(release_pool, NULL, NULL);
+[[gnu::constructor]] static void prepare_for_forks() {
+    pthread_atfork(release_pool, nullptr, nullptr);
 }
 #endif

@@ -34,6 +34,6 @@ MHA_INLINE mha_task_place mha_place_task(int64_t task, int64_t parts, int64_t in
 }
 
 /* The default number of threads. */
-int mha_count_cores(void);
+int mha_count_cores();
 
 #endif

@@ -5,7 +5,7 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
   set(default_architectures "-gencode=arch=compute_80,code=[compute_80,sm_80,sm_90a]")
 endif()
 enable_language(CXX CUDA)
-find_package(CUDAToolkit 12 REQUIRED)
+find_package(CUDAToolkit 13.5 REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cu)
 
@@ -16,8 +16,6 @@ function(mha_add_cuda_library name)
     PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
     PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_include_directories(${name} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-  set_target_properties(${name} PROPERTIES
-    CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
   target_link_options(${name} PRIVATE
     $<HOST_LINK:LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/cuda/exports.map,-z,nodelete>)
 endfunction()

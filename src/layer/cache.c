@@ -65,8 +65,8 @@ mha_status mha_cache_create(const mha_cache_config *config, mha_cache **cache) {
     made->contents = (mha_cache_contents){
         MHA_TENSOR(memory + k, c.dtype, c.pages, c.kv_heads, c.page_size, c.dim),
         MHA_TENSOR(memory + v, c.dtype, c.pages, c.kv_heads, c.page_size, c.value_dim),
-        MHA_TENSOR(scaled ? memory + k_scales : NULL, MHA_F32, c.pages, c.kv_heads, c.page_size),
-        MHA_TENSOR(scaled ? memory + v_scales : NULL, MHA_F32, c.pages, c.kv_heads, c.page_size),
+        MHA_TENSOR(scaled ? memory + k_scales : nullptr, MHA_F32, c.pages, c.kv_heads, c.page_size),
+        MHA_TENSOR(scaled ? memory + v_scales : nullptr, MHA_F32, c.pages, c.kv_heads, c.page_size),
         MHA_TENSOR(made->table, MHA_I32, c.sequences, width),
         MHA_TENSOR(made->lengths, MHA_I64, c.sequences)};
     memset(made->table, 0xff, (size_t)(c.sequences * width) * sizeof *made->table);
@@ -85,7 +85,7 @@ void mha_cache_destroy(mha_cache *cache) {
 }
 
 const mha_cache_contents *mha_cache_view(const mha_cache *cache) {
-    return cache ? &cache->contents : NULL;
+    return cache ? &cache->contents : nullptr;
 }
 
 static int64_t pages_for(const mha_cache *cache, int64_t length) {
@@ -119,7 +119,7 @@ static mha_status read_list(mha_cache *cache, const mha_tensor *tensor, const ch
     MHA_REQUIRE(tensor, "%s is missing", name);
     const int64_t sequences = cache->config.sequences;
     mha_view list;
-    MHA_TRY(mha_view_bind(&list, tensor, name, NULL, (mha_extents){NONE, NONE, sequences},
+    MHA_TRY(mha_view_bind(&list, tensor, name, nullptr, (mha_extents){NONE, NONE, sequences},
                           MHA_INDICES, role));
     MHA_TRY(mha_check_indices(&list, sequences, name, 0, most));
     for (int64_t i = 0; i < sequences; i++)
@@ -239,16 +239,17 @@ mha_status mha_cache_options(const mha_cache *cache, mha_options *options) {
     const mha_cache_contents *c = &cache->contents;
     options->kv_lens = &c->lengths;
     options->block_table = &c->block_table;
-    options->k_scales = c->k_scales.data ? &c->k_scales : NULL;
-    options->v_scales = c->v_scales.data ? &c->v_scales : NULL;
+    options->k_scales = c->k_scales.data ? &c->k_scales : nullptr;
+    options->v_scales = c->v_scales.data ? &c->v_scales : nullptr;
     return MHA_OK;
 }
 
 mha_status mha_cache_attention(const mha_cache *cache, const mha_tensor *q, const mha_tensor *out,
                                const mha_options *options) {
-    mha_options over_cache = {0};
+    mha_options over_cache = {};
     if (options)
         over_cache = *options;
     MHA_TRY(mha_cache_options(cache, &over_cache));
-    return mha_attention(q, &cache->contents.k, out ? &cache->contents.v : NULL, out, &over_cache);
+    return mha_attention(q, &cache->contents.k, out ? &cache->contents.v : nullptr, out,
+                         &over_cache);
 }

@@ -23,7 +23,7 @@ mha_status mha_append_prepare(mha_append *append, mha_cache *cache, const mha_te
     MHA_TRY(mha_view_bind(&append->v, v, "v for this cache", &batch,
                           (mha_extents){c->kv_heads, tokens, c->value_dim}, MHA_FLOATS,
                           MHA_EXACT_INPUT));
-    MHA_TRY(mha_view_bind(&list, counts, "counts", NULL, (mha_extents){NONE, NONE, c->sequences},
+    MHA_TRY(mha_view_bind(&list, counts, "counts", nullptr, (mha_extents){NONE, NONE, c->sequences},
                           MHA_INDICES, MHA_EXACT_INPUT));
     MHA_TRY(mha_check_indices(&list, c->sequences, "counts", 0, tokens));
     MHA_TRY(mha_kernels_for(mha_accumulator(c->dtype), &append->kernels));
@@ -84,7 +84,7 @@ static void store_row(const mha_append *append, const mha_tensor *pool, const mh
     if (pool->dtype == MHA_I8)
         ((float *)scales->data)[row] = quantize((int8_t *)to, reals, (uint32_t)columns);
     else
-        append->kernels->store_rows(&stored, reals, 0, NULL);
+        append->kernels->store_rows(&stored, reals, 0, nullptr);
 }
 
 static void store_head(void *argument, int64_t task, int worker) {

@@ -18,7 +18,7 @@ typedef struct call {
     mha_problem problem;
     mha_rotation rotation;
     int64_t *lengths;   /* room for one for each sequence */
-    int64_t *used_keys; /* NULL, or room for one for each key */
+    int64_t *used_keys; /* null, or room for one for each key */
 } call;
 
 static mha_status start_call(call *c, const mha_layer *layer, const mha_layer_io *io,
@@ -59,7 +59,7 @@ static mha_status start_call(call *c, const mha_layer *layer, const mha_layer_io
                                (c->options.mask || c->options.kv_lens);
     const int64_t used_keys = mha_reserve(
         &bytes, may_skip_keys ? s->batch.count * s->length[MHA_KEY] : 0, sizeof(int64_t));
-    char *memory = NULL;
+    char *memory = nullptr;
     MHA_TRY(mha_scratch(MHA_SCRATCH_LAYER, bytes, &memory));
     for (int which = 0; which < MHA_PROJECTIONS; which++)
         c->own[which] =
@@ -67,7 +67,7 @@ static mha_status start_call(call *c, const mha_layer *layer, const mha_layer_io
                 ? s->inner[which]
                 : mha_inner_view(s, which, memory + offsets[which], strides[which] / size);
     c->lengths = (int64_t *)(memory + lengths);
-    c->used_keys = may_skip_keys ? (int64_t *)(memory + used_keys) : NULL;
+    c->used_keys = may_skip_keys ? (int64_t *)(memory + used_keys) : nullptr;
     c->rotation = (mha_rotation){.shape = s,
                                  .problem = &c->problem,
                                  .kernels = c->products->unpaired,
@@ -94,7 +94,7 @@ static mha_matrix result_matrix(const mha_layer_shape *s, int which, const mha_v
 }
 
 static mha_matrix weight_matrix(const mha_layer_shape *s, int which, const mha_view *view) {
-    return (mha_matrix){*view, NULL, s->out[which], s->in[which], false, NULL, 0};
+    return (mha_matrix){*view, nullptr, s->out[which], s->in[which], false, nullptr, 0};
 }
 
 /* The projection whose product `which` joins, as they read one input. */
@@ -133,7 +133,7 @@ static void add_term(mha_matmul *product, mha_matrix x, mha_matrix w, mha_matrix
     product->x[index] = x;
     product->w[index] = w;
     product->y[0] = y;
-    product->bias[0] = (mha_view){0};
+    product->bias[0] = (mha_view){};
 }
 
 static void plan_projections(mha_matmul *projections, const call *c, const mha_pass *pass) {
@@ -175,7 +175,7 @@ static mha_status prepare_step(call *c, mha_append *append, const mha_layer_io *
     mha_options step = c->options;
     step.kv_lens = &after;
     if (!options || (!options->q_offset && !options->q_offsets)) {
-        step.q_offset = NULL;
+        step.q_offset = nullptr;
         step.q_offsets = &before;
     }
     c->rotation.cached = append->before;
@@ -254,7 +254,7 @@ static mha_status plan_gradients(projection_gradients *plan, const call *c,
                      input_matrix(s, which, dx));
         if (g->weight[which].given)
             add_output(&plan->weights[product], mha_transpose(x), mha_transpose(dy),
-                       mha_transpose(weight_matrix(s, which, &g->weight[which])), (mha_view){0});
+                       mha_transpose(weight_matrix(s, which, &g->weight[which])), (mha_view){});
     }
     MHA_TRY(reserve_products(plan->inputs));
     return reserve_products(plan->weights);
@@ -277,9 +277,9 @@ static mha_status backward(const mha_layer *layer, const mha_layer_io *io,
     const mha_gradients of_core = {.out = &d_heads[MHA_OUT],
                                    .lse = gradients->lse,
                                    .weights = gradients->weights,
-                                   .q = plan.needed[MHA_QUERY] ? &d_heads[MHA_QUERY] : NULL,
-                                   .k = plan.needed[MHA_KEY] ? &d_heads[MHA_KEY] : NULL,
-                                   .v = plan.needed[MHA_VALUE] ? &d_heads[MHA_VALUE] : NULL,
+                                   .q = plan.needed[MHA_QUERY] ? &d_heads[MHA_QUERY] : nullptr,
+                                   .k = plan.needed[MHA_KEY] ? &d_heads[MHA_KEY] : nullptr,
+                                   .v = plan.needed[MHA_VALUE] ? &d_heads[MHA_VALUE] : nullptr,
                                    .mask = gradients->mask,
                                    .sinks = gradients->sinks};
     mha_backward attention;

@@ -5,7 +5,7 @@
 #include "base/memory.h"
 #include "cpu/threads.h"
 
-#define TOKENS_A_TASK 16
+constexpr int TOKENS_A_TASK = 16;
 
 static int64_t angle_bytes(const mha_layer_shape *shape) {
     return mha_round_up(2 * shape->rotary_pairs * (int64_t)sizeof(double), MHA_CACHE_LINE);
@@ -59,7 +59,7 @@ static void turn_heads(const mha_rotation *job, const angles *turn, char *row, c
             mha_set_real(&kernels, x, j, first * turn->sines[pair] + second * turn->cosines[pair]);
         }
     }
-    job->kernels->store_rows(&rows, reals, 0, NULL);
+    job->kernels->store_rows(&rows, reals, 0, nullptr);
 }
 
 typedef struct tasks {

@@ -9,7 +9,7 @@ typedef struct mha_rotation {
     const mha_layer_shape *shape;
     const mha_problem *problem; /* for the sequences and their offsets */
     const mha_kernels *kernels;
-    const int64_t *cached; /* each sequence's keys before this call's, or NULL */
+    const int64_t *cached; /* each sequence's keys before this call's, or null */
     mha_view q, k;         /* either may be not given */
     bool reverse;          /* for gradients */
     int threads;

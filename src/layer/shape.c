@@ -25,9 +25,9 @@ static mha_status bind_tokens(mha_view *view, const mha_tensor *tensor, const ch
 static mha_status bind_projection(mha_view *weight, mha_view *bias, const mha_projection *given,
                                   const mha_layer_shape *s, int which, mha_role role) {
     const bool is_gradient = role == MHA_OUTPUT;
-    MHA_TRY(mha_view_bind(weight, given->weight, weight_names[which][is_gradient], NULL,
+    MHA_TRY(mha_view_bind(weight, given->weight, weight_names[which][is_gradient], nullptr,
                           (mha_extents){NONE, s->out[which], s->in[which]}, MHA_FLOATS, role));
-    return mha_view_bind(bias, given->bias, bias_names[which][is_gradient], NULL,
+    return mha_view_bind(bias, given->bias, bias_names[which][is_gradient], nullptr,
                          (mha_extents){NONE, NONE, s->out[which]}, MHA_FLOATS, role);
 }
 
@@ -101,7 +101,7 @@ static mha_status bind_rotary(mha_layer_shape *s, const mha_layer *layer, const 
     MHA_REQUIRE(!io->positions || frequencies, "positions needs rotary_frequencies");
     MHA_REQUIRE(!io->positions || s->self_attention,
                 "positions is for self-attention, but key_input is given");
-    MHA_TRY(mha_view_bind(&s->frequencies, frequencies, "rotary_frequencies", NULL,
+    MHA_TRY(mha_view_bind(&s->frequencies, frequencies, "rotary_frequencies", nullptr,
                           (mha_extents){NONE, NONE, s->rotary_pairs}, MHA_FLOATS, MHA_EXACT_INPUT));
     return bind_tokens(&s->positions, io->positions, "positions", s, MHA_QUERY, NONE, MHA_INDICES,
                        MHA_SHARED_INPUT);
@@ -117,8 +117,8 @@ mha_status mha_layer_shape_init(mha_layer_shape *shape, const mha_layer *layer,
     MHA_TRY(bind_inputs(shape, io));
     MHA_TRY(bind_rotary(shape, layer, io));
     MHA_REQUIRE(io->y || !with_y, "y is missing");
-    MHA_TRY(bind_tokens(&shape->y, with_y ? io->y : NULL, "y", shape, MHA_OUT, shape->out[MHA_OUT],
-                        MHA_ONLY(shape->dtype), MHA_OUTPUT));
+    MHA_TRY(bind_tokens(&shape->y, with_y ? io->y : nullptr, "y", shape, MHA_OUT,
+                        shape->out[MHA_OUT], MHA_ONLY(shape->dtype), MHA_OUTPUT));
     const mha_tensor *const saved[] = {io->saved_q, io->saved_k, io->saved_v, io->saved_heads};
     for (int which = 0; which < MHA_PROJECTIONS; which++) {
         MHA_REQUIRE(!saved[which] || !io->cache, "%s is for training, which takes no cache",
@@ -165,7 +165,7 @@ mha_tensor mha_split_heads(const mha_layer_shape *shape, int which, const mha_vi
 
 mha_options mha_core_options(const mha_layer_shape *shape, const mha_options *options) {
     static const int64_t own_key = 0;
-    mha_options core = {0};
+    mha_options core = {};
     if (options)
         core = *options;
     if (shape->self_attention && !core.q_offset && !core.q_offsets)

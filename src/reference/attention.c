@@ -29,7 +29,7 @@ static void write_row(const ref_head *head, int64_t i, const mha_tensor *out,
 
 void ref_attention(const mha_tensor *q, const mha_tensor *k, const mha_tensor *v,
                    const mha_tensor *out, const mha_options *options, const mha_tensor *keep) {
-    const mha_options defaults = {0};
+    const mha_options defaults = {};
     if (!options)
         options = &defaults;
     ref_fill(options->weights, 0);

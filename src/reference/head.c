@@ -137,7 +137,7 @@ ref_head ref_head_map(const mha_tensor *q, const mha_tensor *k, const mha_tensor
     };
     const double sink = options->sinks ? ref_get(options->sinks, REF_AT(batch, h)) : -INFINITY;
     head.k = gather(&head, k, options->k_scales, options);
-    head.v = v ? gather(&head, v, options->v_scales, options) : NULL;
+    head.v = v ? gather(&head, v, options->v_scales, options) : nullptr;
     head.rows = ref_allocate(head.s.queries, sizeof(ref_row));
     for (int64_t i = 0; i < head.s.queries; i++) {
         ref_row *row = &head.rows[i];

@@ -48,7 +48,7 @@ typedef struct ref_head {
     ref_row *rows; /* (queries) */
 } ref_head;
 
-/* Computes softmax(q k^T * scale + mask). `v` may be NULL. */
+/* Computes softmax(q k^T * scale + mask). `v` may be null. */
 ref_head ref_head_map(const mha_tensor *q, const mha_tensor *k, const mha_tensor *v,
                       const mha_options *options, const mha_tensor *keep, ref_index batch,
                       int64_t h);

@@ -20,7 +20,7 @@ typedef struct call {
 
 static call resolve(const mha_layer *layer, const mha_layer_io *io, const mha_options *options) {
     static const int64_t own_key = 0;
-    call c = {.layer = layer, .io = *io, .options = options ? *options : (mha_options){0}};
+    call c = {.layer = layer, .io = *io, .options = options ? *options : (mha_options){}};
     if (!io->key_input && !c.options.q_offset && !c.options.q_offsets)
         c.options.q_offset = &own_key;
     if (!io->key_input)
@@ -172,8 +172,8 @@ void ref_layer_forward(const mha_layer *layer, const mha_layer_io *io, const mha
 void ref_layer_backward(const mha_layer *layer, const mha_layer_io *io, const mha_options *options,
                         const mha_tensor *keep, const mha_layer_gradients *gradients) {
     call c = resolve(layer, io, options);
-    c.options.lse = c.options.normalizer = c.options.weights = NULL;
-    c.options.statistics = NULL;
+    c.options.lse = c.options.normalizer = c.options.weights = nullptr;
+    c.options.statistics = nullptr;
     const activations a = attend(&c, keep), by_head = split_all(&c, &a);
     const activations d = {ref_zeros(ref_shape(&a.q, 0)), ref_zeros(ref_shape(&a.k, 0)),
                            ref_zeros(ref_shape(&a.v, 0)), ref_zeros(ref_shape(&a.heads, 0))};

@@ -3,7 +3,7 @@
  * Each function takes the arguments of its namesake in multihead.h and trusts them. Outputs may
  * have any dtype; give f64 for gradients, which are summed in place. It has no random generator:
  * with dropout, `keep` (..., heads, queries, keys) is nonzero where a weight survives, and is
- * otherwise NULL. It aborts when memory runs out. */
+ * otherwise null. It aborts when memory runs out. */
 #ifndef MHA_REFERENCE_H
 #define MHA_REFERENCE_H
 

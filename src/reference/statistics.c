@@ -37,7 +37,7 @@ static void measure_row(const ref_head *head, int64_t i, const mha_statistics *s
     const ref_sequence *s = &head->s;
     const mha_tensor *tokens = statistics->tokens, *sink_keys = statistics->sink_keys;
     const int64_t p = i + s->offset;
-    share previous = {0}, next = {0}, duplicate = {0}, induction = {0}, sink = {0};
+    share previous = {}, next = {}, duplicate = {}, induction = {}, sink = {};
     double visible = 0, entropy = 0, distance = 0;
     for (int64_t j = 0; j < s->keys; j++) {
         if (!head->rows[i].pairs[j].visible)
@@ -90,7 +90,7 @@ static void write_strongest(const ref_head *head, int64_t i, const mha_statistic
 }
 
 void ref_measure(const ref_head *head, const mha_statistics *statistics) {
-    mean means[MHA_STAT_COUNT] = {0};
+    mean means[MHA_STAT_COUNT] = {};
     for (int64_t i = 0; i < head->s.queries; i++) {
         if (!statistics->counted || ref_get(statistics->counted, REF_AT(head->s.batch, i)) != 0)
             measure_row(head, i, statistics, means);

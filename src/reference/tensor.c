@@ -11,7 +11,7 @@ ref_index ref_extend(ref_index index, int count, const int64_t *more) {
 }
 
 ref_index ref_shape(const mha_tensor *tensor, int dropped) {
-    return ref_extend((ref_index){0}, tensor->rank - dropped, tensor->shape);
+    return ref_extend((ref_index){}, tensor->rank - dropped, tensor->shape);
 }
 
 int64_t ref_extent(const mha_tensor *tensor, int axis) {

@@ -21,7 +21,7 @@ ref_index ref_extend(ref_index index, int count, const int64_t *more);
 #define REF_AT(index, ...)                                                                         \
     ref_extend(index, (int)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)),                   \
                (int64_t[]){__VA_ARGS__})
-#define REF_INDEX(...) REF_AT((ref_index){0}, __VA_ARGS__)
+#define REF_INDEX(...) REF_AT((ref_index){}, __VA_ARGS__)
 
 /* The shape less its last `dropped` axes. */
 ref_index ref_shape(const mha_tensor *tensor, int dropped);
@@ -42,7 +42,7 @@ size_t ref_dtype_size(mha_dtype dtype);
 void *ref_address(const mha_tensor *tensor, ref_index index);
 double ref_get(const mha_tensor *tensor, ref_index index);
 
-/* These three do nothing to a NULL tensor, which is an output that nobody asked for. */
+/* These three do nothing to a null tensor, which is an output that nobody asked for. */
 void ref_set(const mha_tensor *tensor, ref_index index, double value);
 void ref_add(const mha_tensor *tensor, ref_index index, double value);
 void ref_fill(const mha_tensor *tensor, double value);

@@ -13,7 +13,7 @@ RANDOM_TEST(any_backward, 250) {
     const mha_tensor **optional[] = {&g.lse, &g.weights, &g.q, &g.k, &g.v, &g.mask, &g.sinks};
     for (int n = 0; n < COUNT_OF(optional); n++)
         if (one_in(5))
-            *optional[n] = NULL;
+            *optional[n] = nullptr;
     describe("\n    given: lse %d, weights %d; wanted: q %d, k %d, v %d, mask %d, sinks %d",
              !!g.lse, !!g.weights, !!g.q, !!g.k, !!g.v, !!g.mask, !!g.sinks);
     run_backward(&p, &f, &g);

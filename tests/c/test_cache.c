@@ -17,7 +17,7 @@ static mha_cache *create(mha_cache_config config) {
     return cache;
 }
 
-static model random_model(void) {
+static model random_model() {
     model m = {.dtype = random_float_dtype()};
     mha_cache_config *c = &m.config;
     c->sequences = random_between(1, 4);
@@ -59,7 +59,7 @@ static void append(const model *m) {
     bool fits = true;
     for (int64_t s = 0; s < c->sequences; s++)
         fits = fits && entry(m->lengths, s) + entry(counts, s) <= c->capacity;
-    const mha_status status = mha_cache_append(m->cache, k, v, ragged ? counts : NULL);
+    const mha_status status = mha_cache_append(m->cache, k, v, ragged ? counts : nullptr);
     if (!fits || (c->pages && status != MHA_OK)) {
         CHECK_FAILS(status, MHA_CACHE_FULL, "");
         return;
@@ -129,9 +129,9 @@ static void check_attention(const model *m) {
     p.v = view(&stored->v);
     p.options.block_table = &stored->block_table;
     p.options.kv_lens = &stored->lengths;
-    p.options.k_scales = c->dtype == MHA_I8 ? &stored->k_scales : NULL;
-    p.options.v_scales = c->dtype == MHA_I8 ? &stored->v_scales : NULL;
-    const forward expected = reference_forward(&p, WITH_LSE, NULL);
+    p.options.k_scales = c->dtype == MHA_I8 ? &stored->k_scales : nullptr;
+    p.options.v_scales = c->dtype == MHA_I8 ? &stored->v_scales : nullptr;
+    const forward expected = reference_forward(&p, WITH_LSE, nullptr);
     check_forward(&p, &got, &expected);
 }
 
@@ -168,7 +168,7 @@ static const mha_tensor *generate(const problem *p, mha_cache_config config, int
     const mha_tensor *out = per_query(p, p->dtype, p->dim);
     for (int64_t start = 0, count = p->keys - steps; start < p->keys; start += count, count = 1) {
         CHECK_OK(mha_cache_append(cache, slice(p->k, 2, start, count), slice(p->v, 2, start, count),
-                                  NULL));
+                                  nullptr));
         CHECK_OK(mha_cache_attention(cache, slice(p->q, 2, start, count),
                                      slice(out, 2, start, count), &p->options));
     }
@@ -182,7 +182,7 @@ TEST(prefill_and_steps_equal_one_causal_pass) {
         const bool quantized = kinds[n] == MHA_I8;
         problem p = plain_problem(quantized ? MHA_F32 : kinds[n], 2, 4, 2, 90, 90, 24);
         p.options.causal = true;
-        const forward expected = reference_forward(&p, 0, NULL);
+        const forward expected = reference_forward(&p, 0, nullptr);
         for (int64_t page_size = 0; page_size <= 16; page_size += 16)
             check_close("out", generate(&p, config_for(&p, kinds[n], page_size), 30), expected.out,
                         quantized ? 2.0 / 254 : tolerance_for(p.dtype, 8), largest(expected.out));
@@ -209,7 +209,7 @@ static mha_tensor *gaussian(mha_tensor *tensor) {
 static const mha_tensor *attend_once(const problem *p, mha_cache_config config) {
     mha_cache *cache = create(config);
     const mha_tensor *out = per_query(p, p->dtype, p->dim);
-    CHECK_OK(mha_cache_append(cache, p->k, p->v, NULL));
+    CHECK_OK(mha_cache_append(cache, p->k, p->v, nullptr));
     CHECK_OK(mha_cache_attention(cache, p->q, out, &p->options));
     mha_cache_destroy(cache);
     return out;
@@ -223,7 +223,7 @@ TEST(the_error_of_int8_is_that_of_its_rounding) {
     gaussian(p.k);
     gaussian(p.v);
     const double error = root_mean_square_error(attend_once(&p, config_for(&p, MHA_I8, 0)),
-                                                reference_forward(&p, 0, NULL).out);
+                                                reference_forward(&p, 0, nullptr).out);
     printf("     int8 cache: relative RMS error %.2f%% (1,024 normal keys of dim 128)\n",
            100 * error);
     CHECK(error < 0.011);
@@ -254,16 +254,16 @@ TEST(unused_slots_may_hold_nan) {
     const problem p = plain_problem(MHA_F32, 1, 2, 1, 1, 40, 16);
     mha_cache *cache = create(config_for(&p, MHA_F32, 16));
     const mha_tensor *garbage = filled(blank_like(p.k), NAN);
-    CHECK_OK(mha_cache_append(cache, garbage, garbage, NULL));
+    CHECK_OK(mha_cache_append(cache, garbage, garbage, nullptr));
     CHECK_OK(mha_cache_truncate(cache, LIST(MHA_I32, 0)));
     CHECK_OK(mha_cache_append(cache, p.k, p.v, LIST(MHA_I32, 21)));
     const forward got = blank_forward(&p, 0);
-    CHECK_OK(mha_cache_attention(cache, p.q, got.out, NULL));
+    CHECK_OK(mha_cache_attention(cache, p.q, got.out, nullptr));
     mha_cache_destroy(cache);
 
     problem shorter = p;
     shorter.options.kv_lens = LIST(MHA_I32, 21);
-    const forward expected = reference_forward(&shorter, 0, NULL);
+    const forward expected = reference_forward(&shorter, 0, nullptr);
     check_forward(&p, &got, &expected);
 }
 
@@ -294,6 +294,6 @@ TEST(packed_queries_attend_to_their_own_sequences) {
     mha_cache_destroy(cache);
 
     p.options.kv_lens = lengths;
-    const forward expected = reference_forward(&p, WITH_LSE, NULL);
+    const forward expected = reference_forward(&p, WITH_LSE, nullptr);
     check_forward(&p, &got, &expected);
 }

@@ -19,7 +19,7 @@ static mha_tensor *ones(mha_dtype dtype, ref_index shape) {
     return filled(dense(dtype, shape), 1);
 }
 
-static call valid_call(void) {
+static call valid_call() {
     return (call){
         .q = ones(MHA_F32, SHAPE(2, 4, 3, 8)),
         .k = ones(MHA_F32, SHAPE(2, 2, 5, 8)),
@@ -47,11 +47,11 @@ static void check_refused(mha_status got, mha_status status, const char *named, 
     } while (0)
 
 TEST(bad_tensors) {
-    FORWARD_REFUSES("q is missing", c.q = NULL);
-    FORWARD_REFUSES("k is missing", c.k = NULL);
-    FORWARD_REFUSES("v is missing", c.v = NULL);
-    FORWARD_REFUSES("out is missing", c.out = NULL);
-    FORWARD_REFUSES("k has NULL data", c.k->data = NULL);
+    FORWARD_REFUSES("q is missing", c.q = nullptr);
+    FORWARD_REFUSES("k is missing", c.k = nullptr);
+    FORWARD_REFUSES("v is missing", c.v = nullptr);
+    FORWARD_REFUSES("out is missing", c.out = nullptr);
+    FORWARD_REFUSES("k has NULL data", c.k->data = nullptr);
     FORWARD_REFUSES("q has rank 1", c.q->rank = 1);
     FORWARD_REFUSES("v has rank 9", c.v->rank = 9);
     FORWARD_REFUSES("out has rank -1", c.out->rank = -1);
@@ -91,7 +91,7 @@ TEST(bad_options) {
     FORWARD_REFUSES("kv_lens[1] is 6", c.options.kv_lens = LIST(MHA_I32, 5, 6));
     FORWARD_REFUSES("kv_lens[0] is -1", c.options.kv_lens = LIST(MHA_I64, -1, 2));
     FORWARD_REFUSES("kv_lens has dtype f32", c.options.kv_lens = LIST(MHA_F32, 1, 2));
-    FORWARD_REFUSES("not both", c.options.q_offset = &(int64_t){0},
+    FORWARD_REFUSES("not both", c.options.q_offset = &(int64_t){},
                     c.options.q_offsets = LIST(MHA_I32, 0));
     FORWARD_REFUSES("scale", c.options.scale = &(double){NAN});
     FORWARD_REFUSES("softcap is -1", c.options.softcap = -1);
@@ -122,10 +122,10 @@ TEST(bad_packing_and_paging) {
     FORWARD_REFUSES("q_starts[2] is 2", pack(&c, LIST(MHA_I32, 0, 1, 2), keys));
     FORWARD_REFUSES("kv_starts[1] is 6", pack(&c, queries, LIST(MHA_I32, 0, 6, 5)));
     FORWARD_REFUSES("kv_starts has shape", pack(&c, queries, LIST(MHA_I32, 0, 5)));
-    FORWARD_REFUSES("kv_starts", pack(&c, queries, NULL));
+    FORWARD_REFUSES("kv_starts", pack(&c, queries, nullptr));
     FORWARD_REFUSES("kv_lens[0] is 3", pack(&c, queries, keys),
-                    page(&c, NULL, LIST(MHA_I32, 3, 3)));
-    FORWARD_REFUSES("needs kv_lens", page(&c, LIST(MHA_I32, 0, 1), NULL));
+                    page(&c, nullptr, LIST(MHA_I32, 3, 3)));
+    FORWARD_REFUSES("needs kv_lens", page(&c, LIST(MHA_I32, 0, 1), nullptr));
     FORWARD_REFUSES("block_table[0, 1] is 2", page(&c, LIST(MHA_I32, 0, 2), LIST(MHA_I32, 6)));
     FORWARD_REFUSES("block_table[0, 0] is -1", page(&c, LIST(MHA_I64, -1, 0), LIST(MHA_I32, 1)));
     FORWARD_REFUSES("kv_lens[0] is 11", page(&c, LIST(MHA_I32, 0, 1), LIST(MHA_I32, 11)));
@@ -148,17 +148,18 @@ TEST(bad_statistics) {
 TEST(bad_choices_of_weights) {
     const call c = valid_call();
     const mha_tensor *weights = dense(MHA_F32, SHAPE(2, 1, 1, 5)), *first = LIST(MHA_I32, 0);
-    CHECK_FAILS(mha_attention_weights(c.q, c.k, LIST(MHA_I32, 4), first, weights, NULL),
+    CHECK_FAILS(mha_attention_weights(c.q, c.k, LIST(MHA_I32, 4), first, weights, nullptr),
                 MHA_INVALID, "heads[0] is 4");
-    CHECK_FAILS(mha_attention_weights(c.q, c.k, first, LIST(MHA_I64, -1), weights, NULL),
+    CHECK_FAILS(mha_attention_weights(c.q, c.k, first, LIST(MHA_I64, -1), weights, nullptr),
                 MHA_INVALID, "queries[0] is -1");
-    CHECK_FAILS(mha_attention_weights(c.q, c.k, NULL, first, weights, NULL), MHA_INVALID,
+    CHECK_FAILS(mha_attention_weights(c.q, c.k, nullptr, first, weights, nullptr), MHA_INVALID,
                 "weights has shape");
-    CHECK_FAILS(mha_attention_weights(c.q, c.k, first, first, NULL, NULL), MHA_INVALID, "weights");
+    CHECK_FAILS(mha_attention_weights(c.q, c.k, first, first, nullptr, nullptr), MHA_INVALID,
+                "weights");
     CHECK(is_unwritten(weights));
 }
 
-static call finished_call(void) {
+static call finished_call() {
     call c = valid_call();
     c.options.normalizer = dense(MHA_F32, SHAPE(2, 4, 3, 2));
     CHECK_OK(mha_attention(c.q, c.k, c.v, c.out, &c.options));
@@ -175,8 +176,8 @@ static call finished_call(void) {
     } while (0)
 
 TEST(bad_gradients) {
-    BACKWARD_REFUSES(MHA_INVALID, "normalizer", c.options.normalizer = NULL);
-    BACKWARD_REFUSES(MHA_INVALID, "gradient of out", c.gradients.out = NULL);
+    BACKWARD_REFUSES(MHA_INVALID, "normalizer", c.options.normalizer = nullptr);
+    BACKWARD_REFUSES(MHA_INVALID, "gradient of out", c.gradients.out = nullptr);
     BACKWARD_REFUSES(MHA_INVALID, "gradient of k", c.gradients.k = blank_like(c.v));
     BACKWARD_REFUSES(MHA_INVALID, "float mask", c.gradients.mask = dense(MHA_F32, SHAPE(3, 5)));
     BACKWARD_REFUSES(MHA_INVALID, "sinks", c.gradients.sinks = dense(MHA_F32, SHAPE(4)));
@@ -186,7 +187,7 @@ TEST(bad_gradients) {
     BACKWARD_REFUSES(MHA_UNSUPPORTED, "reserved", c.gradients.reserved[7] = 1);
     BACKWARD_REFUSES(MHA_UNSUPPORTED, "block_table", page(&c, LIST(MHA_I32, 0), LIST(MHA_I32, 5)));
     const call c = finished_call();
-    CHECK_FAILS(mha_attention_backward(c.q, c.k, c.v, c.out, &c.options, NULL), MHA_INVALID,
+    CHECK_FAILS(mha_attention_backward(c.q, c.k, c.v, c.out, &c.options, nullptr), MHA_INVALID,
                 "gradients");
 }
 
@@ -194,7 +195,7 @@ TEST(bad_merges) {
     const call c = finished_call();
     const mha_tensor *out = blank_like(c.out), *normalizer = blank_like(c.options.normalizer);
     CHECK_FAILS(mha_merge(out, normalizer, c.q, c.options.normalizer), MHA_INVALID, "part_out");
-    CHECK_FAILS(mha_merge(out, normalizer, c.out, NULL), MHA_INVALID, "part_normalizer");
+    CHECK_FAILS(mha_merge(out, normalizer, c.out, nullptr), MHA_INVALID, "part_normalizer");
     CHECK_FAILS(mha_merge(out, c.options.lse, c.out, c.options.normalizer), MHA_INVALID,
                 "normalizer");
     CHECK(is_unwritten(out) && is_unwritten(normalizer));
@@ -206,7 +207,7 @@ typedef struct layer_arguments {
     mha_options options;
 } layer_arguments;
 
-static layer_arguments valid_layer(void) {
+static layer_arguments valid_layer() {
     const mha_projection square = {.weight = ones(MHA_F32, SHAPE(12, 12))};
     return (layer_arguments){
         .layer = {.heads = 3, .query = square, .key = square, .value = square, .output = square},
@@ -232,14 +233,14 @@ static layer_arguments valid_layer(void) {
 TEST(bad_layers) {
     LAYER_REFUSES("heads", c.layer.heads = 0);
     LAYER_REFUSES("heads", c.layer.heads = 5);
-    LAYER_REFUSES("value", c.layer.value.weight = NULL);
+    LAYER_REFUSES("value", c.layer.value.weight = nullptr);
     LAYER_REFUSES("key", c.layer.key.weight = ones(MHA_F32, SHAPE(8, 12)));
     LAYER_REFUSES("output", c.layer.output.weight = ones(MHA_F32, SHAPE(12, 11)));
     LAYER_REFUSES("bias", c.layer.output.bias = ones(MHA_F32, SHAPE(11)));
     LAYER_REFUSES("rotary_frequencies", c.layer.rotary_frequencies = ones(MHA_F32, SHAPE(3)));
-    LAYER_REFUSES("x", c.io.x = NULL);
+    LAYER_REFUSES("x", c.io.x = nullptr);
     LAYER_REFUSES("11", c.io.x = ones(MHA_F32, SHAPE(2, 5, 11)));
-    LAYER_REFUSES("y", c.io.y = NULL);
+    LAYER_REFUSES("y", c.io.y = nullptr);
     LAYER_REFUSES("y has dtype", c.io.y = dense(MHA_F64, SHAPE(2, 5, 12)));
     LAYER_REFUSES("key_input", c.io.key_input = ones(MHA_F32, SHAPE(3, 5, 12)));
     LAYER_REFUSES("value_input", c.io.value_input = ones(MHA_F32, SHAPE(2, 4, 12)));
@@ -249,10 +250,10 @@ TEST(bad_layers) {
 
     layer_arguments c = valid_layer();
     const mha_layer_gradients g = {.y = c.io.x, .x = blank_like(c.io.x)};
-    CHECK_FAILS(mha_layer_forward(NULL, &c.io, NULL), MHA_INVALID, "layer");
-    CHECK_FAILS(mha_layer_forward(&c.layer, NULL, NULL), MHA_INVALID, "io");
-    CHECK_FAILS(mha_layer_backward(&c.layer, &c.io, NULL, &g), MHA_INVALID, "normalizer");
-    c.io.saved_k = NULL;
+    CHECK_FAILS(mha_layer_forward(nullptr, &c.io, nullptr), MHA_INVALID, "layer");
+    CHECK_FAILS(mha_layer_forward(&c.layer, nullptr, nullptr), MHA_INVALID, "io");
+    CHECK_FAILS(mha_layer_backward(&c.layer, &c.io, nullptr, &g), MHA_INVALID, "normalizer");
+    c.io.saved_k = nullptr;
     CHECK_FAILS(mha_layer_backward(&c.layer, &c.io, &c.options, &g), MHA_INVALID, "saved_k");
     CHECK(is_unwritten(g.x));
 }
@@ -263,7 +264,7 @@ static const mha_cache_config valid_config = {
 #define CONFIG_REFUSED(status, named, ...)                                                         \
     do {                                                                                           \
         mha_cache_config config = valid_config;                                                    \
-        mha_cache *cache = NULL;                                                                   \
+        mha_cache *cache = nullptr;                                                                \
         __VA_ARGS__;                                                                               \
         CHECK_FAILS(mha_cache_create(&config, &cache), status, named);                             \
         CHECK(!cache);                                                                             \
@@ -278,8 +279,8 @@ TEST(bad_cache_configs) {
     CONFIG_REFUSED(MHA_UNSUPPORTED, "reserved", config.reserved[3] = 1);
     CONFIG_REFUSED(MHA_NO_MEMORY, "overflows", config.page_size = 0,
                    config.kv_heads = config.dim = config.capacity = MHA_MAX_EXTENT);
-    CHECK_FAILS(mha_cache_create(&valid_config, NULL), MHA_INVALID, "cache");
-    mha_cache_destroy(NULL);
+    CHECK_FAILS(mha_cache_create(&valid_config, nullptr), MHA_INVALID, "cache");
+    mha_cache_destroy(nullptr);
 }
 
 TEST(bad_cache_calls_change_nothing) {
@@ -288,20 +289,20 @@ TEST(bad_cache_calls_change_nothing) {
     CHECK_OK(mha_cache_create(&valid_config, &cache));
     CHECK_OK(mha_cache_append(cache, noise(c.k, 1), noise(c.v, 1), LIST(MHA_I32, 1, 5)));
     const mha_tensor *before = blank_like(c.out);
-    CHECK_OK(mha_cache_attention(cache, c.q, before, NULL));
+    CHECK_OK(mha_cache_attention(cache, c.q, before, nullptr));
 
-    CHECK_FAILS(mha_cache_append(cache, c.k, c.v, NULL), MHA_CACHE_FULL, "capacity");
-    CHECK_FAILS(mha_cache_append(cache, c.k, c.k, NULL), MHA_INVALID, "has shape (2, 2, 5, 8)");
+    CHECK_FAILS(mha_cache_append(cache, c.k, c.v, nullptr), MHA_CACHE_FULL, "capacity");
+    CHECK_FAILS(mha_cache_append(cache, c.k, c.k, nullptr), MHA_INVALID, "has shape (2, 2, 5, 8)");
     CHECK_FAILS(mha_cache_append(cache, c.k, c.v, LIST(MHA_I32, 1, -1)), MHA_INVALID, "counts[1]");
     CHECK_FAILS(mha_cache_append(cache, c.k, c.v, LIST(MHA_I32, 6, 0)), MHA_INVALID, "counts[0]");
     CHECK_FAILS(mha_cache_truncate(cache, LIST(MHA_I32, 0, 6)), MHA_INVALID, "lengths[1]");
     CHECK_FAILS(mha_cache_reorder(cache, LIST(MHA_I32, 1, 2)), MHA_INVALID, "sources[1]");
-    CHECK_FAILS(mha_cache_reorder(NULL, LIST(MHA_I32, 1, 0)), MHA_INVALID, "cache");
+    CHECK_FAILS(mha_cache_reorder(nullptr, LIST(MHA_I32, 1, 0)), MHA_INVALID, "cache");
     const mha_options with_lengths = {.kv_lens = LIST(MHA_I32, 1, 1)};
     CHECK_FAILS(mha_cache_attention(cache, c.q, c.out, &with_lengths), MHA_INVALID, "kv_lens");
     CHECK(is_unwritten(c.out));
 
-    CHECK_OK(mha_cache_attention(cache, c.q, c.out, NULL));
+    CHECK_OK(mha_cache_attention(cache, c.q, c.out, nullptr));
     mha_cache_destroy(cache);
     check_same_bits("out", c.out, before);
 }
@@ -326,6 +327,6 @@ TEST(bad_settings) {
     CHECK(strcmp(mha_get_isa(), isa) == 0);
     CHECK_FAILS(mha_set_num_threads(-1), MHA_INVALID, "-1");
     CHECK_FAILS(mha_set_num_threads(MHA_MAX_THREADS + 1), MHA_INVALID, "threads");
-    CHECK_FAILS(mha_measure_peak(MHA_BOOL, &(double){0}), MHA_INVALID, "dtype");
-    CHECK(mha_dtype_size(no_such_dtype(-1)) == 0 && mha_available_isa(-1) == NULL);
+    CHECK_FAILS(mha_measure_peak(MHA_BOOL, &(double){}), MHA_INVALID, "dtype");
+    CHECK(mha_dtype_size(no_such_dtype(-1)) == 0 && mha_available_isa(-1) == nullptr);
 }

@@ -31,21 +31,21 @@ TEST(every_block_of_few_rows) {
 RANDOM_TEST(further_outputs_alone, 30) {
     const problem p = random_problem(MAY_PACK | MAY_PAGE);
     forward got = blank_forward(&p, WITH_ALL);
-    got.out = NULL;
-    CHECK_OK(mha_attention(p.q, p.k, NULL, NULL, &got.options));
-    const forward expected = reference_forward(&p, WITH_ALL, NULL);
+    got.out = nullptr;
+    CHECK_OK(mha_attention(p.q, p.k, nullptr, nullptr, &got.options));
+    const forward expected = reference_forward(&p, WITH_ALL, nullptr);
     check_forward(&p, &got, &expected);
 }
 
 RANDOM_TEST(nan_reaches_just_the_queries_that_see_it, 60) {
     problem p = random_problem(MAY_PACK);
-    p.options.gates = NULL;
+    p.options.gates = nullptr;
     const bool in_value = one_in(2);
     /* Whether a weight that underflows to zero passes on a value's NaN is left open. */
     if (in_value && p.options.mask && p.options.mask->dtype != MHA_BOOL)
-        p.options.mask = NULL;
+        p.options.mask = nullptr;
     if (in_value)
-        p.options.alibi = NULL;
+        p.options.alibi = nullptr;
     if (p.keys > 0) {
         const int64_t key = random_between(0, p.keys - 1);
         describe("\n    %s %d is NaN", in_value ? "value" : "key", (int)key);
@@ -56,7 +56,7 @@ RANDOM_TEST(nan_reaches_just_the_queries_that_see_it, 60) {
 
 static mha_tensor *random_indices(int64_t extent) {
     if (extent == 0 || one_in(4))
-        return NULL;
+        return nullptr;
     const int64_t count = random_between(0, 12);
     return integers(strided(random_index_dtype(), SHAPE(count)), 0, extent - 1);
 }
@@ -94,11 +94,11 @@ RANDOM_TEST(merged_parts_equal_the_whole, 60) {
     problem whole = random_problem(0);
     const int64_t offset = whole.keys - whole.queries;
     mha_options *options = &whole.options;
-    options->kv_lens = options->q_offsets = NULL;
+    options->kv_lens = options->q_offsets = nullptr;
     options->q_offset = &offset;
     describe("\n    without kv_lens and offsets");
 
-    forward merged = {0};
+    forward merged = {};
     for (int64_t start = 0, parts = random_between(2, 4); parts > 0; parts--) {
         const int64_t length =
             random_between(parts == 1 ? whole.keys - start : 0, whole.keys - start);
@@ -111,7 +111,7 @@ RANDOM_TEST(merged_parts_equal_the_whole, 60) {
         if (options->mask && ref_extent(options->mask, -1) == whole.keys && options->mask->rank)
             part.options.mask = slice(options->mask, -1, start, length);
         if (merged.out)
-            part.options.sinks = NULL;
+            part.options.sinks = nullptr;
         const forward f =
             run_forward(&part, WITH_NORMALIZER | (merged.out && one_in(2) ? 0 : WIDE_OUT));
         if (merged.out)
@@ -120,6 +120,6 @@ RANDOM_TEST(merged_parts_equal_the_whole, 60) {
             merged = f;
         start += length;
     }
-    const forward expected = reference_forward(&whole, 0, NULL);
+    const forward expected = reference_forward(&whole, 0, nullptr);
     check_forward(&whole, &merged, &expected);
 }

@@ -4,7 +4,7 @@
 
 static mha_tensor *zeros(mha_dtype dtype, ref_index shape) {
     CHECK(ref_count(shape) > INT64_C(1) << 31);
-    return sparse(dtype, shape, (ref_index){0});
+    return sparse(dtype, shape, (ref_index){});
 }
 
 TEST(keys_and_values) {
@@ -28,8 +28,8 @@ TEST(mask) {
     corner.q = slice(p.q, 2, length - seen, seen);
     corner.k = slice(p.k, 2, length - seen, seen);
     corner.v = slice(p.v, 2, length - seen, seen);
-    check_close("out", slice(out, 2, length - seen, seen), reference_forward(&corner, 0, NULL).out,
-                tolerance_for(MHA_F32, 8), 1);
+    check_close("out", slice(out, 2, length - seen, seen),
+                reference_forward(&corner, 0, nullptr).out, tolerance_for(MHA_F32, 8), 1);
 }
 
 TEST(queries_and_output) {
@@ -38,7 +38,7 @@ TEST(queries_and_output) {
     const mha_tensor *q = zeros(MHA_BF16, SHAPE(1, 1, queries, 256));
     const mha_tensor *out = zeros(MHA_BF16, SHAPE(1, 1, queries, 256));
     copied(slice(q, 2, queries - 100, 100), p.q);
-    CHECK_OK(mha_attention(q, p.k, p.v, out, NULL));
-    check_close("out", slice(out, 2, queries - 100, 100), reference_forward(&p, 0, NULL).out,
+    CHECK_OK(mha_attention(q, p.k, p.v, out, nullptr));
+    check_close("out", slice(out, 2, queries - 100, 100), reference_forward(&p, 0, nullptr).out,
                 tolerance_for(MHA_BF16, 8), 1);
 }

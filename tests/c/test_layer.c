@@ -3,7 +3,7 @@
 
 static const mha_tensor *kept_in_layer(const layer_problem *p) {
     if (p->core.options.dropout == 0)
-        return NULL;
+        return nullptr;
     layer_call call = blank_layer_call(p, false);
     call.options.weights = per_query(&p->core, MHA_F64, p->core.keys);
     CHECK_OK(mha_layer_forward(&p->layer, &call.io, &call.options));
@@ -74,7 +74,7 @@ RANDOM_TEST(any_layer_backward, 80) {
     const int64_t rarity = PICK(2, 5, 1000);
     for (int n = 0; n < LAYER_GRADIENTS; n++)
         if (one_in(rarity))
-            *layer_gradient(&got, n) = NULL;
+            *layer_gradient(&got, n) = nullptr;
     CHECK_OK(mha_layer_backward(&p.layer, &call.io, &call.options, &got));
 
     const mha_tensor *keep = kept_in_layer(&p);
@@ -157,7 +157,7 @@ TEST(mixed_kernels_give_the_same_bits_on_any_threads) {
     for (int n = 0; n < COUNT_OF(counts); n++) {
         const mha_dtype dtype = n % 3 == 1 ? MHA_BF16 : MHA_F32;
         layer_problem p = layer_around(plain_problem(dtype, 1, 2, 1, counts[n], counts[n], 8));
-        enum { WIDTH = 3900 };
+        constexpr int WIDTH = 3900;
         p.io.x = noise(dense(dtype, SHAPE(1, counts[n], WIDTH)), 1);
         mha_projection *inputs[] = {&p.layer.query, &p.layer.key, &p.layer.value};
         for (int i = 0; i < COUNT_OF(inputs); i++)
@@ -215,8 +215,8 @@ RANDOM_TEST(prefill_and_steps_equal_one_causal_pass, 24) {
     problem core =
         plain_problem(random_float_dtype(), 2, kv_heads * group, kv_heads, length, length, dim);
     core.options.causal = true;
-    core.options.window = one_in(3) ? &(mha_window){.left = 9} : NULL;
-    core.options.alibi = one_in(3) ? uniform(dense(MHA_F32, SHAPE(core.heads)), 0, 0.25) : NULL;
+    core.options.window = one_in(3) ? &(mha_window){.left = 9} : nullptr;
+    core.options.alibi = one_in(3) ? uniform(dense(MHA_F32, SHAPE(core.heads)), 0, 0.25) : nullptr;
     const layer_problem p = layer_around(core);
     const mha_dtype stored = one_in(4) ? MHA_I8 : core.dtype;
     mha_cache *cache = cache_for(&core, stored, length);
@@ -229,7 +229,7 @@ RANDOM_TEST(prefill_and_steps_equal_one_causal_pass, 24) {
         CHECK_OK(mha_layer_forward(&p.layer, &step, &core.options));
         start += tokens;
     }
-    const layer_call expected = reference_layer(&p, NULL);
+    const layer_call expected = reference_layer(&p, nullptr);
     const double tolerance = layer_tolerance(&p, &expected) + (stored == MHA_I8 ? 4.0 / 254 : 0);
     check_close("y", y, expected.io.y, tolerance, largest(expected.io.y));
 
@@ -246,7 +246,7 @@ RANDOM_TEST(right_padded_prompts_go_on_from_their_own_ends, 8) {
     problem core = plain_problem(MHA_F32, SEQUENCES, 4, 2, LONGEST + 1, LONGEST + 1, 16);
     core.options.causal = true;
     const layer_problem p = layer_around(core);
-    const layer_call expected = reference_layer(&p, NULL);
+    const layer_call expected = reference_layer(&p, nullptr);
     const mha_tensor *counts = integers(dense(MHA_I32, SHAPE(SEQUENCES)), 1, LONGEST);
     const mha_tensor *prompts = copied(blank_like(p.io.x), p.io.x);
     const mha_tensor *next = blank_like(slice(p.io.x, 1, 0, 1));

@@ -38,7 +38,7 @@ RANDOM_TEST(failed_allocations_in_the_core, 25) {
     const problem p = random_problem(MAY_PACK | MAY_DROP);
     forward f = blank_forward(&p, one_in(2) ? WITH_ALL : WITH_NORMALIZER);
     const mha_statistics s = {.means = dense(MHA_F64, REF_AT(p.batch, p.heads, MHA_STAT_COUNT))};
-    f.options.statistics = !p.options.q_starts && one_in(2) ? &s : NULL;
+    f.options.statistics = !p.options.q_starts && one_in(2) ? &s : nullptr;
     const mha_options *o = &f.options;
     FAIL_EACH_ALLOCATION(mha_attention(p.q, p.k, p.v, f.out, o),
                          NONE_WRITTEN(f.out, o->lse, o->normalizer, o->weights, s.means))
@@ -50,7 +50,7 @@ RANDOM_TEST(failed_allocations_in_the_core, 25) {
     if (p.options.q_starts)
         return;
     const mha_tensor *weights = per_query(&p, p.dtype, p.keys);
-    FAIL_EACH_ALLOCATION(mha_attention_weights(p.q, p.k, NULL, NULL, weights, &p.options),
+    FAIL_EACH_ALLOCATION(mha_attention_weights(p.q, p.k, nullptr, nullptr, weights, &p.options),
                          NONE_WRITTEN(weights))
 }
 
@@ -76,9 +76,9 @@ RANDOM_TEST(failed_allocations_in_the_layer, 20) {
 }
 
 static mha_status try_cache(const mha_cache_config *config) {
-    mha_cache *cache = NULL;
+    mha_cache *cache = nullptr;
     const mha_status status = mha_cache_create(config, &cache);
-    CHECK((status == MHA_OK) == (cache != NULL));
+    CHECK((status == MHA_OK) == (cache != nullptr));
     mha_cache_destroy(cache);
     return status;
 }
@@ -90,7 +90,7 @@ TEST(failed_allocations_with_a_cache) {
 
     const layer_problem p = layer_around(plain_problem(MHA_F32, 2, 2, 1, 20, 20, 8));
     layer_call c = blank_layer_call(&p, false);
-    mha_set_allocator(NULL);
+    mha_set_allocator(nullptr);
     CHECK_OK(mha_cache_create(&config, &c.io.cache));
     const mha_cache_contents *stored = mha_cache_view(c.io.cache);
     FAIL_EACH_ALLOCATION(mha_layer_forward(&p.layer, &c.io, &c.options),
@@ -119,7 +119,7 @@ RANDOM_TEST(warm_calls_allocate_nothing, 10) {
     CHECK(heap->live_bytes == 0);
 }
 
-static long peak_resident_kilobytes(void) {
+static long peak_resident_kilobytes() {
     struct rusage usage;
     getrusage(RUSAGE_SELF, &usage);
     return usage.ru_maxrss;
@@ -143,9 +143,9 @@ TEST(memory_is_flat_over_100_000_calls) {
         }
         CHECK_OK(mha_attention(p.q, p.k, p.v, f.out, &f.options));
         run_backward(&p, &f, &g);
-        CHECK_FAILS(mha_attention(p.q, NULL, p.v, f.out, NULL), MHA_INVALID, "k");
-        CHECK_OK(mha_cache_append(cache, p.k, p.v, NULL));
-        CHECK_OK(mha_cache_attention(cache, p.q, f.out, NULL));
+        CHECK_FAILS(mha_attention(p.q, nullptr, p.v, f.out, nullptr), MHA_INVALID, "k");
+        CHECK_OK(mha_cache_append(cache, p.k, p.v, nullptr));
+        CHECK_OK(mha_cache_attention(cache, p.q, f.out, nullptr));
         if (round % config.capacity == 0)
             CHECK_OK(mha_cache_truncate(cache, empty));
     }
@@ -156,7 +156,7 @@ TEST(memory_is_flat_over_100_000_calls) {
 
 static void *attend(void *argument) {
     const problem *p = argument;
-    return mha_attention(p->q, p->k, NULL, NULL, &p->options) == MHA_OK ? argument : NULL;
+    return mha_attention(p->q, p->k, nullptr, nullptr, &p->options) == MHA_OK ? argument : nullptr;
 }
 
 TEST(a_thread_frees_its_memory_when_it_exits) {
@@ -164,8 +164,8 @@ TEST(a_thread_frees_its_memory_when_it_exits) {
     p.options = (mha_options){.lse = dense(MHA_F32, row_shape(&p)), .threads = 1};
     const heap_usage *heap = watch_heap();
     pthread_t thread;
-    void *result = NULL;
-    CHECK(pthread_create(&thread, NULL, attend, &p) == 0 && pthread_join(thread, &result) == 0);
+    void *result = nullptr;
+    CHECK(pthread_create(&thread, nullptr, attend, &p) == 0 && pthread_join(thread, &result) == 0);
     CHECK(result && heap->attempts > 0 && heap->live_bytes == 0);
 }
 
@@ -179,14 +179,14 @@ static problem long_problem(ref_index batch, int64_t heads, int64_t length, int6
                  .keys = length,
                  .dim = dim,
                  .value_dim = dim};
-    p.q = sparse(MHA_F32, REF_AT(row_shape(&p), dim), (ref_index){0});
-    p.k = p.v = sparse(MHA_F32, REF_AT(batch, 1, length, dim), (ref_index){0});
+    p.q = sparse(MHA_F32, REF_AT(row_shape(&p), dim), (ref_index){});
+    p.k = p.v = sparse(MHA_F32, REF_AT(batch, 1, length, dim), (ref_index){});
     p.options = (mha_options){.causal = true, .window = &window, .threads = 2};
     return p;
 }
 
 static mha_tensor *zeros_like(const mha_tensor *tensor) {
-    return sparse(tensor->dtype, ref_shape(tensor, 0), (ref_index){0});
+    return sparse(tensor->dtype, ref_shape(tensor, 0), (ref_index){});
 }
 
 TEST(forward_over_65_536_tokens_needs_under_16_mb) {
@@ -215,7 +215,7 @@ TEST(no_rank_or_option_brings_a_memory_cliff) {
         problem p = long_problem(batches[n], 2, 16384, 6);
         const mha_statistics s = {.means = dense(MHA_F64, REF_AT(p.batch, 2, MHA_STAT_COUNT))};
         p.options.mask = filled(dense(n ? MHA_F32 : MHA_BOOL, SHAPE(p.keys)), 1);
-        p.options.statistics = n == 2 ? &s : NULL;
+        p.options.statistics = n == 2 ? &s : nullptr;
         const heap_usage *heap = watch_heap();
         CHECK_OK(mha_attention(p.q, p.k, p.v, zeros_like(p.q), &p.options));
         CHECK(heap->peak_bytes < 16000000);

@@ -158,7 +158,7 @@ TEST(causal_alignment) {
     p.options.causal = true;
     check_row(&p, 0, 1.5);
     check_row(&p, 1, 2);
-    p.options.q_offset = &(int64_t){0};
+    p.options.q_offset = &(int64_t){};
     check_row(&p, 0, 0);
     check_row(&p, 1, 0.5);
 }
@@ -207,7 +207,7 @@ TEST(offsets_have_64_bits) {
         f.out = spread_out(f.out, SHAPE(far));
         f.options.weights = spread_out(f.options.weights, SHAPE(far));
         CHECK_OK(mha_attention(p.q, p.k, p.v, f.out, &f.options));
-        const forward expected = reference_forward(&p, WITH_ALL, NULL);
+        const forward expected = reference_forward(&p, WITH_ALL, nullptr);
         check_forward(&p, &f, &expected);
 
         mha_gradients g = blank_gradients(&p, &f);
@@ -235,7 +235,7 @@ TEST(a_tensor_of_rank_2_is_one_head) {
     const mha_tensor k = MHA_TENSOR(p.k->data, MHA_F32, 20, 8);
     const mha_tensor v = MHA_TENSOR(p.v->data, MHA_F32, 20, 8);
     const mha_tensor *out = dense(MHA_F32, SHAPE(9, 8));
-    CHECK_OK(mha_attention(&q, &k, &v, out, NULL));
+    CHECK_OK(mha_attention(&q, &k, &v, out, nullptr));
     check_same_bits("out", out, verify_forward(&p, 0).out);
 }
 

@@ -19,8 +19,8 @@ TEST(half_floats_round_to_nearest_even) {
         for (mha_dtype dtype = MHA_BF16; dtype <= MHA_F16; dtype++) {
             const mha_tensor scalar = {.data = &bits, .dtype = dtype};
             uint16_t again;
-            ref_set(&(mha_tensor){.data = &again, .dtype = dtype}, (ref_index){0},
-                    ref_get(&scalar, (ref_index){0}));
+            ref_set(&(mha_tensor){.data = &again, .dtype = dtype}, (ref_index){},
+                    ref_get(&scalar, (ref_index){}));
             CHECK(again == bits);
         }
 }
@@ -32,11 +32,11 @@ TEST(one_query_by_hand) {
     filled(slice(p.k, 2, 1, 1), log(3) / 2); /* scores 0 and log 3, so weights 1/4 and 3/4 */
     filled(slice(p.v, 2, 0, 1), 8);
     filled(slice(p.v, 2, 1, 1), 4);
-    const forward f = reference_forward(&p, 0, NULL);
+    const forward f = reference_forward(&p, 0, nullptr);
     check_all_near("out", f.out, 5, 1e-15);
     check_all_near("lse", f.options.lse, log(4), 1e-15);
     p.options.sinks = LIST(MHA_F64, log(4));
-    check_all_near("out", reference_forward(&p, 0, NULL).out, 2.5, 1e-15);
+    check_all_near("out", reference_forward(&p, 0, nullptr).out, 2.5, 1e-15);
 }
 
 static double inner(const mha_tensor *a, const mha_tensor *b) {

@@ -5,7 +5,7 @@
 #include <math.h>
 
 /* A few real threads, or many in a random order. */
-static int32_t other_threads(void) {
+static int32_t other_threads() {
     const bool real = one_in(2);
     const int32_t threads = (int32_t)(real ? PICK(2, 3, 5) : PICK(2, 7, 16, 64));
     if (!real)
@@ -40,7 +40,7 @@ RANDOM_TEST(backward_on_any_threads, 50) {
 /* A copy whose last two axes have changed places in memory. */
 static mha_tensor *transposed_copy(const mha_tensor *tensor) {
     if (!tensor || tensor->rank < 2)
-        return tensor ? view(tensor) : NULL;
+        return tensor ? view(tensor) : nullptr;
     mha_tensor *copy = dense(tensor->dtype, ref_shape(tensor, 0));
     copy->strides[copy->rank - 1] = ref_extent(copy, -2);
     copy->strides[copy->rank - 2] = 1;
@@ -85,7 +85,7 @@ RANDOM_TEST(layer_on_any_threads, 20) {
 /* One sequence's part of a tensor: its last `axes` axes. */
 static mha_tensor *part(const mha_tensor *tensor, const ref_sequence *s, int axes) {
     if (!tensor)
-        return NULL;
+        return nullptr;
     mha_tensor *result = view(tensor);
     ref_index origin = s->batch;
     result->rank = axes;
@@ -111,13 +111,13 @@ static mha_tensor *key_part(const mha_tensor *tensor, const ref_sequence *s) {
 static problem on_its_own(const problem *whole, const ref_sequence *s) {
     problem p = *whole;
     mha_options *o = &p.options;
-    p.batch = p.sequences = (ref_index){0};
+    p.batch = p.sequences = (ref_index){};
     p.queries = s->queries;
     p.keys = s->keys;
     p.q = query_part(p.q, s);
     p.k = key_part(p.k, s);
     p.v = key_part(p.v, s);
-    o->q_starts = o->kv_starts = o->kv_lens = o->q_offsets = NULL;
+    o->q_starts = o->kv_starts = o->kv_lens = o->q_offsets = nullptr;
     o->q_offset = &s->offset;
     o->alibi = part(o->alibi, s, 1);
     o->sinks = part(o->sinks, s, 1);
@@ -164,7 +164,7 @@ RANDOM_TEST(a_large_paged_batch_and_its_sequences_alone, 6) {
     p.k = integers(dense(quantized ? MHA_I8 : p.dtype, REF_AT(rows, DIM)), -2, 2);
     p.v = integers(blank_like(p.k), -2, 2);
     p.options.k_scales = p.options.v_scales =
-        quantized ? uniform(dense(MHA_F32, rows), 0.1, 1) : NULL;
+        quantized ? uniform(dense(MHA_F32, rows), 0.1, 1) : nullptr;
     mha_tensor *table = integers(dense(MHA_I32, SHAPE(SEQUENCES, SLOTS)), 0, PAGES - 1);
     mha_tensor *lengths = dense(MHA_I32, SHAPE(SEQUENCES));
     for (int64_t s = 0; s < SEQUENCES; s++) {
@@ -202,7 +202,7 @@ TEST(equal_sequences_with_a_small_hole_get_equal_bits) {
 
 /* After a first row with a hole, short rows are added as a bias and not reduced to ranges. */
 TEST(a_row_of_the_mask_changes_no_other_row) {
-    enum { LENGTH = 150 };
+    constexpr int LENGTH = 150;
     REF_EACH (n, SHAPE(2)) {
         problem p = plain_problem(n.at[0] ? MHA_BF16 : MHA_F32, 1, 2, 2, LENGTH, LENGTH, 24);
         mha_tensor *mask = filled(dense(MHA_F32, SHAPE(LENGTH, LENGTH)), -INFINITY);

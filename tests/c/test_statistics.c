@@ -10,15 +10,15 @@ static mha_tensor *per_token(const problem *p, mha_dtype dtype, int64_t length) 
 static mha_statistics random_request(const problem *p) {
     const mha_dtype accumulator = accumulator_of(p->dtype);
     const ref_index per_head = REF_AT(p->batch, p->heads, MHA_STAT_COUNT);
-    mha_statistics s = {0};
+    mha_statistics s = {};
     if (!one_in(4)) {
         const int64_t vocabulary = PICK(2, 20, 500);
         s.tokens = integers(per_token(p, random_index_dtype(), p->keys), 0, vocabulary);
     }
-    s.sink_keys = one_in(2) ? integers(per_token(p, MHA_BOOL, p->keys), 0, 1) : NULL;
-    s.counted = one_in(3) ? integers(per_token(p, MHA_BOOL, p->queries), 0, 1) : NULL;
-    s.means = one_in(8) ? NULL : strided(MHA_F64, per_head);
-    s.counts = one_in(4) ? NULL : strided(MHA_F64, per_head);
+    s.sink_keys = one_in(2) ? integers(per_token(p, MHA_BOOL, p->keys), 0, 1) : nullptr;
+    s.counted = one_in(3) ? integers(per_token(p, MHA_BOOL, p->queries), 0, 1) : nullptr;
+    s.means = one_in(8) ? nullptr : strided(MHA_F64, per_head);
+    s.counts = one_in(4) ? nullptr : strided(MHA_F64, per_head);
     if (one_in(2)) {
         const int64_t n = random_between(1, 4);
         s.pair_keys = integers(strided(random_index_dtype(), REF_AT(p->batch, p->queries, n)), -2,
@@ -81,7 +81,7 @@ RANDOM_TEST(statistics_equal_those_of_full_maps, 150) {
     problem undropped = p;
     undropped.options.dropout = 0;
     undropped.options.statistics = &expected;
-    const mha_options full = reference_forward(&undropped, WITH_WEIGHTS, NULL).options;
+    const mha_options full = reference_forward(&undropped, WITH_WEIGHTS, nullptr).options;
     const double tolerance = 2 * tolerance_for(p.dtype, largest(full.lse));
     check_close("counts", got.counts, expected.counts, 0, 0);
     check_close("means", got.means, expected.means, tolerance, 0.5);

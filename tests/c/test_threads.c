@@ -10,7 +10,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { CALLERS = 8 };
+constexpr int CALLERS = 8;
 
 /* One thread's outputs. All threads share the inputs. */
 typedef struct caller {
@@ -27,8 +27,8 @@ typedef struct caller {
 } caller;
 
 static bool gets_its_own_error(const caller *c) {
-    const mha_tensor *q = strcmp(c->missing, "q is") == 0 ? NULL : c->core->q;
-    const mha_status status = mha_attention(q, q ? NULL : c->core->k, NULL, NULL, NULL);
+    const mha_tensor *q = strcmp(c->missing, "q is") == 0 ? nullptr : c->core->q;
+    const mha_status status = mha_attention(q, q ? nullptr : c->core->k, nullptr, nullptr, nullptr);
     sched_yield();
     return status == MHA_INVALID && strstr(mha_last_error(), c->missing);
 }
@@ -43,9 +43,9 @@ static void *call_everything(void *argument) {
             !mha_attention(p->q, p->k, p->v, c->forward.out, options) &&
             !mha_attention_backward(p->q, p->k, p->v, c->forward.out, options, &c->gradients) &&
             !mha_layer_forward(&c->layer->layer, &c->layer_call.io, &c->layer_call.options) &&
-            !mha_cache_attention(c->cache, p->q, c->from_cache, NULL) &&
+            !mha_cache_attention(c->cache, p->q, c->from_cache, nullptr) &&
             !mha_set_num_threads(round) && !mha_set_isa(mha_get_isa()) && gets_its_own_error(c);
-    return NULL;
+    return nullptr;
 }
 
 TEST(many_callers_at_once) {
@@ -55,7 +55,7 @@ TEST(many_callers_at_once) {
     mha_cache *cache;
     CHECK_OK(mha_cache_create(
         &(mha_cache_config){.sequences = 2, .kv_heads = 1, .dim = 16, .capacity = 70}, &cache));
-    CHECK_OK(mha_cache_append(cache, p.k, p.v, NULL));
+    CHECK_OK(mha_cache_append(cache, p.k, p.v, nullptr));
     const forward shapes = blank_forward(&p, WITH_NORMALIZER);
     const mha_gradients given = blank_gradients(&p, &shapes);
 
@@ -69,9 +69,9 @@ TEST(many_callers_at_once) {
         callers[n].missing = n % 2 ? "q is" : "k is";
     }
     for (int n = 0; n < CALLERS; n++)
-        CHECK(pthread_create(&callers[n].thread, NULL, call_everything, &callers[n]) == 0);
+        CHECK(pthread_create(&callers[n].thread, nullptr, call_everything, &callers[n]) == 0);
     for (int n = 0; n < CALLERS; n++)
-        pthread_join(callers[n].thread, NULL);
+        pthread_join(callers[n].thread, nullptr);
     call_everything(alone);
     mha_cache_destroy(cache);
 
@@ -100,7 +100,7 @@ TEST(a_forked_child_and_its_parent_both_go_on) {
     check_same_bits("out", run_forward(&p, 0).out, before.out);
 }
 
-static int default_threads(void) {
+static int default_threads() {
     CHECK_OK(mha_set_num_threads(0));
     return mha_get_num_threads();
 }

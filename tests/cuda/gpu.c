@@ -6,7 +6,7 @@
 enum { MOST_COPIES = 96, MOST_DIM = 256 };
 
 /* A tensor that spans more is mostly gaps, and is copied element by element. */
-#define VAST (INT64_C(1) << 28)
+constexpr int64_t VAST = INT64_C(1) << 28;
 
 typedef struct copy {
     void *allocation;
@@ -25,7 +25,7 @@ void check_cuda_status(mha_status got, mha_status expected, const char *named) {
         fail("\"%s\" is missing from: %s", named, mha_cuda_last_error());
 }
 
-mha_cuda_context gpu_context(void) {
+mha_cuda_context gpu_context() {
     static mha_cuda_context context;
     if (!context.stream) {
         CHECK_CUDA(cudaStreamCreateWithFlags(&context.stream, cudaStreamNonBlocking));
@@ -36,7 +36,7 @@ mha_cuda_context gpu_context(void) {
 
 void *gpu_memory(size_t bytes) {
     CHECK(copy_count < MOST_COPIES);
-    void *memory = NULL;
+    void *memory = nullptr;
     CHECK_CUDA(cudaMalloc(&memory, bytes ? bytes : 1));
     copies[copy_count++] = (copy){.allocation = memory};
     return memory;
@@ -76,7 +76,7 @@ static const mha_tensor *upload(const mha_tensor *tensor, bool is_output) {
     }
     const int64_t lead =
         (int64_t)(((uintptr_t)tensor->data - (uintptr_t)c.before) % 16) / size * size;
-    c.allocation = c.bytes < VAST ? gpu_memory((size_t)(lead + c.bytes)) : NULL;
+    c.allocation = c.bytes < VAST ? gpu_memory((size_t)(lead + c.bytes)) : nullptr;
     char *first = c.allocation ? c.allocation : vast_memory(lead + c.bytes);
     c.device.data = first + lead + c.before;
     copies[copy_count - 1] = c;
@@ -93,7 +93,7 @@ const mha_tensor *gpu_output(const mha_tensor *tensor) {
 }
 
 mha_options gpu_options(const mha_options *options, gpu_upload *results) {
-    mha_options o = options ? *options : (mha_options){0};
+    mha_options o = options ? *options : (mha_options){};
     const mha_tensor **inputs[] = {&o.mask,  &o.q_offsets, &o.kv_lens,   &o.alibi,      &o.sinks,
                                    &o.gates, &o.q_starts,  &o.kv_starts, &o.block_table};
     for (int n = 0; n < COUNT_OF(inputs); n++)
@@ -144,7 +144,7 @@ mha_layer_gradients gpu_layer_gradients(const mha_layer_gradients *gradients) {
     return g;
 }
 
-void finish_on_gpu(void) {
+void finish_on_gpu() {
     const int count = copy_count;
     copy_count = 0;
     for (const copy *c = copies; c < copies + count; c++)
@@ -183,6 +183,6 @@ mha_gradients blank_gpu_gradients(const problem *p, const forward *f) {
     mha_gradients g = blank_gradients(p, f);
     g.out = converted(g.out, p->dtype);
     if (p->options.q_starts)
-        g.mask = NULL;
+        g.mask = nullptr;
     return g;
 }

@@ -14,12 +14,12 @@
 void check_cuda_status(mha_status got, mha_status expected, const char *named);
 
 /* A context with the tests' own stream and cuBLAS handle. */
-mha_cuda_context gpu_context(void);
+mha_cuda_context gpu_context();
 
 /* Device memory until the next finish_on_gpu(). */
 void *gpu_memory(size_t bytes);
 
-/* Copies with the same strides, aligned to their elements; NULL for NULL. */
+/* Copies with the same strides, aligned to their elements; null for null. */
 const mha_tensor *gpu_input(const mha_tensor *tensor);
 const mha_tensor *gpu_output(const mha_tensor *tensor);
 
@@ -32,7 +32,7 @@ mha_layer_io gpu_layer_io(const mha_layer_io *io, gpu_upload *results);
 mha_layer_gradients gpu_layer_gradients(const mha_layer_gradients *gradients);
 
 /* Waits for the stream, copies the outputs back with their gaps, and frees the device memory. */
-void finish_on_gpu(void);
+void finish_on_gpu();
 
 /* A random problem, and gradients for it, with nothing that the GPU refuses. */
 problem random_gpu_problem(int features);

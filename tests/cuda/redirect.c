@@ -15,13 +15,13 @@ static bool goes_to_cpu(mha_status status) {
         refused++;
         return true;
     }
-    check_cuda_status(status, MHA_OK, NULL);
+    check_cuda_status(status, MHA_OK, nullptr);
     computed++;
     return false;
 }
 
 /* They must not pass because it refuses nearly everything. */
-__attribute__((destructor)) static void report_refusals(void) {
+[[gnu::destructor]] static void report_refusals() {
     if (refused)
         printf("%d calls ran on the GPU, and it left %d to the CPU\n", computed, refused);
     if (refused > 2 * computed + 10)
@@ -30,23 +30,23 @@ __attribute__((destructor)) static void report_refusals(void) {
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
 
-__typeof__(mha_attention) __real_mha_attention;
-__typeof__(mha_attention_backward) __real_mha_attention_backward;
-__typeof__(mha_layer_forward) __real_mha_layer_forward;
-__typeof__(mha_layer_backward) __real_mha_layer_backward;
+typeof(mha_attention) __real_mha_attention;
+typeof(mha_attention_backward) __real_mha_attention_backward;
+typeof(mha_layer_forward) __real_mha_layer_forward;
+typeof(mha_layer_backward) __real_mha_layer_backward;
 
 mha_status __wrap_mha_attention(const mha_tensor *q, const mha_tensor *k, const mha_tensor *v,
                                 const mha_tensor *out, const mha_options *options) {
     if (options && options->weights) {
         mha_options weights_alone = *options;
-        weights_alone.lse = weights_alone.normalizer = NULL;
-        CHECK_OK(__real_mha_attention(q, k, NULL, NULL, &weights_alone));
+        weights_alone.lse = weights_alone.normalizer = nullptr;
+        CHECK_OK(__real_mha_attention(q, k, nullptr, nullptr, &weights_alone));
         if (!out && !options->lse && !options->normalizer)
             return MHA_OK;
     }
     const mha_cuda_context context = gpu_context();
     mha_options o = gpu_options(options, gpu_output);
-    o.weights = NULL;
+    o.weights = nullptr;
     const mha_status status =
         mha_cuda_attention(gpu_input(q), gpu_input(k), gpu_input(v), gpu_output(out), &o, &context);
     return goes_to_cpu(status) ? __real_mha_attention(q, k, v, out, options) : MHA_OK;
@@ -58,7 +58,7 @@ mha_status __wrap_mha_attention_backward(const mha_tensor *q, const mha_tensor *
                                          const mha_gradients *gradients) {
     const mha_cuda_context context = gpu_context();
     mha_options o = gpu_options(options, gpu_input);
-    o.weights = gradients->weights ? options->weights : NULL;
+    o.weights = gradients->weights ? options->weights : nullptr;
     const mha_gradients g = gpu_gradients(gradients);
     const mha_status status = mha_cuda_attention_backward(gpu_input(q), gpu_input(k), gpu_input(v),
                                                           gpu_input(out), &o, &g, &context);

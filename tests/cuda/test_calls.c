@@ -31,7 +31,7 @@ static mha_status differentiate(const training *t, const mha_cuda_context *conte
 }
 
 /* It launches every kernel of the core. */
-static problem busy_problem(void) {
+static problem busy_problem() {
     problem p = plain_problem(MHA_BF16, 2, 2, 1, 3, 300, 128);
     p.options.mask = noise(dense(MHA_F32, SHAPE(2, 1, 300)), 1);
     p.options.sinks = LIST(MHA_F32, 0, 1);
@@ -41,15 +41,16 @@ static problem busy_problem(void) {
 
 static void give_workspace(const training *t, mha_cuda_context *context) {
     size_t forward_bytes = 0, backward_bytes = 0;
-    check_cuda_status(attend(t, &(mha_cuda_context){.measure_workspace = &forward_bytes}), 0, NULL);
+    check_cuda_status(attend(t, &(mha_cuda_context){.measure_workspace = &forward_bytes}), 0,
+                      nullptr);
     check_cuda_status(differentiate(t, &(mha_cuda_context){.measure_workspace = &backward_bytes}),
-                      MHA_OK, NULL);
+                      MHA_OK, nullptr);
     context->workspace_bytes = forward_bytes > backward_bytes ? forward_bytes : backward_bytes;
     context->workspace = gpu_memory(context->workspace_bytes);
 }
 
 /* A capture fails on any wait for the device, and on work in another stream. */
-static void begin_capture(void) {
+static void begin_capture() {
     CHECK_CUDA(cudaStreamBeginCapture(gpu_context().stream, cudaStreamCaptureModeGlobal));
 }
 
@@ -84,14 +85,14 @@ TEST(calls_can_be_captured_and_read_their_lengths_at_each_replay) {
         CHECK_CUDA(cudaGraphLaunch(replay, context.stream));
         finish_on_gpu();
         CHECK_CUDA(cudaGraphExecDestroy(replay));
-        const forward expected = reference_forward(&p, 0, NULL);
+        const forward expected = reference_forward(&p, 0, nullptr);
         check_forward(&p, &f, &expected);
         check_backward(&p, &g);
     }
 }
 
 /* Dense bf16 self-attention with biases and rotary positions, which cuBLAS reads in place. */
-static layer_problem plain_layer(void) {
+static layer_problem plain_layer() {
     layer_problem p = {.core = plain_problem(MHA_BF16, 2, 2, 2, 9, 9, 16), .layer = {.heads = 2}};
     mha_projection *projections[] = {&p.layer.query, &p.layer.key, &p.layer.value, &p.layer.output};
     for (int n = 0; n < COUNT_OF(projections); n++) {
@@ -113,7 +114,7 @@ TEST(the_layer_can_be_captured_and_gives_the_handles_settings_back) {
     const mha_cuda_context context = gpu_context();
     CHECK(!cublasSetPointerMode(context.cublas, CUBLAS_POINTER_MODE_DEVICE));
     begin_capture();
-    cudaGraphExec_t replay = end_capture(!mha_cuda_layer_forward(&layer, &io, NULL, &context));
+    cudaGraphExec_t replay = end_capture(!mha_cuda_layer_forward(&layer, &io, nullptr, &context));
     CHECK_CUDA(cudaGraphLaunch(replay, context.stream));
     finish_on_gpu();
     CHECK_CUDA(cudaGraphExecDestroy(replay));
@@ -125,7 +126,7 @@ TEST(the_layer_can_be_captured_and_gives_the_handles_settings_back) {
     CHECK(!cublasGetMathMode(context.cublas, &math) && math == CUBLAS_DEFAULT_MATH);
     const mha_tensor *got = captured.io.y;
     captured.io.y = expected_like(got);
-    ref_layer_forward(&p.layer, &captured.io, &captured.options, NULL);
+    ref_layer_forward(&p.layer, &captured.io, &captured.options, nullptr);
     check_close("y", got, captured.io.y, 2 * tolerance_for(MHA_BF16, 0), largest(captured.io.y));
     check_close("y", direct.io.y, got, tolerance_for(MHA_BF16, 0), largest(got));
 }
@@ -135,14 +136,14 @@ TEST(the_layer_refuses_by_name) {
     layer_call call = blank_layer_call(&p, false);
     call.io.y = dense(MHA_BF16, SHAPE(2, 9, 32));
     const mha_cuda_context context = gpu_context();
-    check_cuda_status(mha_cuda_layer_forward(&p.layer, &call.io, NULL, NULL), MHA_INVALID,
+    check_cuda_status(mha_cuda_layer_forward(&p.layer, &call.io, nullptr, nullptr), MHA_INVALID,
                       "context->cublas");
     p.layer.key.weight = dense(MHA_F32, SHAPE(32, 32));
-    check_cuda_status(mha_cuda_layer_forward(&p.layer, &call.io, NULL, &context), MHA_UNSUPPORTED,
-                      "key.weight has dtype f32");
+    check_cuda_status(mha_cuda_layer_forward(&p.layer, &call.io, nullptr, &context),
+                      MHA_UNSUPPORTED, "key.weight has dtype f32");
     call.io.cache = scratch(1);
-    check_cuda_status(mha_cuda_layer_forward(&p.layer, &call.io, NULL, &context), MHA_UNSUPPORTED,
-                      "cache");
+    check_cuda_status(mha_cuda_layer_forward(&p.layer, &call.io, nullptr, &context),
+                      MHA_UNSUPPORTED, "cache");
 }
 
 TEST(a_bad_workspace_is_refused_before_anything_is_written) {
@@ -176,7 +177,8 @@ static size_t backward_workspace(int64_t length) {
                         .options = {.mask = &bias, .dropout = 0.1, .normalizer = &normalizer},
                         .gradients = {.out = x, .q = &out, .k = &out, .v = &out, .mask = &bias}};
     size_t bytes = 0;
-    check_cuda_status(differentiate(&t, &(mha_cuda_context){.measure_workspace = &bytes}), 0, NULL);
+    check_cuda_status(differentiate(&t, &(mha_cuda_context){.measure_workspace = &bytes}), 0,
+                      nullptr);
     return bytes;
 }
 
@@ -193,7 +195,7 @@ static training on_host(problem p) {
 }
 
 static void check_refused(training t, const char *named) {
-    check_cuda_status(attend(&t, NULL), MHA_UNSUPPORTED, named);
+    check_cuda_status(attend(&t, nullptr), MHA_UNSUPPORTED, named);
 }
 
 TEST(what_is_not_supported_is_refused_by_name) {
@@ -205,7 +207,7 @@ TEST(what_is_not_supported_is_refused_by_name) {
     t.options.weights = square;
     check_refused(t, "weights");
     t = plain;
-    t.options.statistics = &(mha_statistics){0};
+    t.options.statistics = &(mha_statistics){};
     check_refused(t, "statistics");
     t = plain;
     t.options.mask = dense(MHA_F64, SHAPE(2, 2));
@@ -225,16 +227,16 @@ TEST(what_is_not_supported_is_refused_by_name) {
 
     t = plain;
     t.gradients.out = dense(MHA_F32, SHAPE(2, 8));
-    check_cuda_status(differentiate(&t, NULL), MHA_UNSUPPORTED,
+    check_cuda_status(differentiate(&t, nullptr), MHA_UNSUPPORTED,
                       "the gradient of out has dtype f32");
     t = plain;
     t.options.q_starts = t.options.kv_starts = LIST(MHA_I32, 0, 2);
     t.options.mask = t.gradients.mask = square;
-    check_cuda_status(differentiate(&t, NULL), MHA_UNSUPPORTED,
+    check_cuda_status(differentiate(&t, nullptr), MHA_UNSUPPORTED,
                       "the gradient of mask with q_starts");
     t = plain;
     t.k = dense(MHA_F16, SHAPE(2, 9));
-    check_cuda_status(attend(&t, NULL), MHA_INVALID, "k has dim 9");
+    check_cuda_status(attend(&t, nullptr), MHA_INVALID, "k has dim 9");
 }
 
 /* Runs forward, and backward if `g` is given, and returns the fault that the device reports. */
@@ -242,10 +244,10 @@ static mha_cuda_fault fault_of(const problem *p, const forward *f, const mha_gra
     const mha_tensor *fault = LIST(MHA_I32, MHA_CUDA_NO_FAULT);
     mha_cuda_context context = gpu_context();
     context.fault = gpu_output(fault)->data;
-    const training t = upload(p, f, g ? g : &(mha_gradients){0});
-    check_cuda_status(attend(&t, &context), MHA_OK, NULL);
+    const training t = upload(p, f, g ? g : &(mha_gradients){});
+    check_cuda_status(attend(&t, &context), MHA_OK, nullptr);
     if (g)
-        check_cuda_status(differentiate(&t, &context), MHA_OK, NULL);
+        check_cuda_status(differentiate(&t, &context), MHA_OK, nullptr);
     finish_on_gpu();
     return (mha_cuda_fault)ref_get(fault, REF_INDEX(0));
 }
@@ -259,7 +261,7 @@ static forward zeroed_forward(const problem *p) {
 
 static void check_only_second_is_spoiled(const problem *p, mha_cuda_fault expected) {
     const forward f = zeroed_forward(p);
-    CHECK(fault_of(p, &f, NULL) == expected);
+    CHECK(fault_of(p, &f, nullptr) == expected);
     check_close("out", slice(f.out, 0, 0, 1), LIST(MHA_F32, 1), 0.01, 0);
     check_all_near("out", slice(f.out, 0, 1, 1), NAN, 0);
 }
@@ -278,7 +280,7 @@ TEST(a_bad_index_spoils_its_sequence_and_is_reported) {
     p.options.block_table = filled(dense(MHA_I32, SHAPE(2, 2)), 1);
     ref_set(p.options.block_table, REF_INDEX(0, 1), -1); /* unused, so not bad */
     const forward good = zeroed_forward(&p);
-    CHECK(fault_of(&p, &good, NULL) == MHA_CUDA_NO_FAULT);
+    CHECK(fault_of(&p, &good, nullptr) == MHA_CUDA_NO_FAULT);
     ref_set(p.options.block_table, REF_INDEX(1, 1), 2);
     check_only_second_is_spoiled(&p, MHA_CUDA_BAD_BLOCK_TABLE);
 }

@@ -34,7 +34,7 @@ RANDOM_TEST(any_backward, 70) {
     const mha_tensor **optional[] = {&g.q, &g.k, &g.v, &g.mask, &g.sinks};
     for (int n = 0; n < COUNT_OF(optional); n++)
         if (one_in(6))
-            *optional[n] = NULL;
+            *optional[n] = nullptr;
     run_backward(&p, &f, &g);
     check_backward(&p, &g);
 }

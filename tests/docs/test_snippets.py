@@ -61,7 +61,7 @@ def test_python_blocks(page, tmp_path):
 def test_c_block(code, tmp_path):
     assert (LIBRARY_FOLDER / "libmultihead.so").exists(), "`make test-python` builds the library"
     (tmp_path / "main.c").write_text(code)
-    flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", f"-I{ROOT / 'include'}"]
+    flags = ["-std=c23", "-Wall", "-Wextra", "-Werror", f"-I{ROOT / 'include'}"]
     link = [f"-L{LIBRARY_FOLDER}", f"-Wl,-rpath,{LIBRARY_FOLDER}", "-lmultihead", "-lm"]
     run(["cc", *flags, "main.c", *link, "-o", "main"], tmp_path)
     run(["./main"], tmp_path)

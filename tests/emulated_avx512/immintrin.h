@@ -22,10 +22,10 @@
 
 #include "base/dtype.h"
 
-#define EMULATED static __attribute__((noinline, unused))
+#define EMULATED [[gnu::noinline, maybe_unused]] static
 
 EMULATED __m512i emulated_load_bytes(uint64_t mask, const void *from) {
-    char bytes[64] = {0};
+    char bytes[64] = {};
     __m512i result;
     for (int i = 0; i < 64; i++)
         if (mask >> i & 1)

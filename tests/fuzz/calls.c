@@ -28,7 +28,7 @@ static void require(bool condition, const char *complaint) {
 
 static uint64_t digest_before;
 
-static bool may_call(void) {
+static bool may_call() {
     digest_before = digest();
     return input_fits();
 }
@@ -42,7 +42,7 @@ static bool succeeded(mha_status status) {
 /* The arguments must be built before this. */
 #define TRY(expression) (may_call() ? succeeded(expression) : false)
 
-static mha_dtype float_dtype(void) {
+static mha_dtype float_dtype() {
     return (mha_dtype)choose(MHA_F64 + 1);
 }
 
@@ -68,12 +68,12 @@ static ref_index broadcast(ref_index shape) {
 }
 
 static mha_tensor *optional(mha_dtype dtype, ref_index shape) {
-    return sometimes() ? input(dtype, shape) : NULL;
+    return sometimes() ? input(dtype, shape) : nullptr;
 }
 
 static mha_tensor *like(const mha_tensor *tensor) {
     if (!tensor || tensor->rank < 0 || tensor->rank > MHA_MAX_RANK || sometimes())
-        return NULL;
+        return nullptr;
     return input(tensor->dtype, ref_shape(tensor, 0));
 }
 
@@ -105,7 +105,7 @@ static bool is_slow(const call *c) {
 static void draw_statistics(call *c) {
     mha_statistics *s = &c->statistics;
     const int64_t n = size_up_to(2, 9);
-    s->tokens = sometimes() ? indices(REF_AT(c->batch, c->keys), 0, 5) : NULL;
+    s->tokens = sometimes() ? indices(REF_AT(c->batch, c->keys), 0, 5) : nullptr;
     s->sink_keys = optional(MHA_BOOL, REF_AT(c->batch, c->keys));
     s->counted = optional(MHA_BOOL, REF_AT(c->batch, c->queries));
     s->means = input(MHA_F64, REF_AT(c->batch, c->heads, MHA_STAT_COUNT));
@@ -122,13 +122,13 @@ static void draw_statistics(call *c) {
 }
 
 static mha_tensor *per_head(const call *c) {
-    return sometimes() ? input(MHA_F32, broadcast(REF_AT(c->sequences, c->heads))) : NULL;
+    return sometimes() ? input(MHA_F32, broadcast(REF_AT(c->sequences, c->heads))) : nullptr;
 }
 
 static void draw_options(call *c) {
     mha_options *o = &c->options;
     if (choose(8) == 7) {
-        c->batch = (ref_index){0};
+        c->batch = (ref_index){};
         c->sequences = REF_INDEX(choose(4));
         o->q_starts = starts(c->sequences.at[0], c->queries);
         o->kv_starts = starts(c->sequences.at[0], c->keys);
@@ -140,20 +140,20 @@ static void draw_options(call *c) {
     o->causal = sometimes();
     c->window.left = integer_near(choose(100) - 1);
     c->window.right = integer_near(choose(100) - 1);
-    o->window = sometimes() ? &c->window : NULL;
+    o->window = sometimes() ? &c->window : nullptr;
     c->q_offset = integer_near(choose(256) - 20);
-    o->q_offset = sometimes() ? &c->q_offset : NULL;
-    o->q_offsets = !o->q_offset && sometimes() ? indices(c->sequences, -20, 200) : NULL;
-    o->kv_lens = sometimes() ? indices(broadcast(c->sequences), 0, c->keys) : NULL;
+    o->q_offset = sometimes() ? &c->q_offset : nullptr;
+    o->q_offsets = !o->q_offset && sometimes() ? indices(c->sequences, -20, 200) : nullptr;
+    o->kv_lens = sometimes() ? indices(broadcast(c->sequences), 0, c->keys) : nullptr;
     c->scale = real_near(0.3);
-    o->scale = sometimes() ? &c->scale : NULL;
+    o->scale = sometimes() ? &c->scale : nullptr;
     o->softcap = real_near(sometimes() ? 2 : 0);
     o->dropout = real_near(sometimes() ? 0.4 : 0);
     o->alibi = per_head(c);
     o->sinks = per_head(c);
     o->gates = per_head(c);
     o->lse = optional(c->accumulator, rows(c));
-    o->normalizer = sometimes() ? NULL : input(c->accumulator, REF_AT(rows(c), 2));
+    o->normalizer = sometimes() ? nullptr : input(c->accumulator, REF_AT(rows(c), 2));
     o->weights = optional(c->dtype, REF_AT(rows(c), c->keys));
     o->threads = (int32_t)integer_near(0);
     if (sometimes())
@@ -167,10 +167,10 @@ static void compare(const mha_tensor *q, const mha_tensor *k, const mha_tensor *
         ref_count(ref_shape(out, 0)) == 0 || ref_count(ref_shape(k, 0)) == 0 ||
         ref_count(ref_shape(out, 0)) * ref_extent(k, -2) > 20000 || q->rank < 3)
         return;
-    options.lse = options.normalizer = options.weights = NULL;
-    options.statistics = NULL;
+    options.lse = options.normalizer = options.weights = nullptr;
+    options.statistics = nullptr;
     const mha_tensor expected = ref_zeros(ref_shape(out, 0));
-    ref_attention(q, k, v, &expected, &options, NULL);
+    ref_attention(q, k, v, &expected, &options, nullptr);
     REF_EACH (index, ref_shape(out, 0))
         require(fabs(ref_get(out, index) - ref_get(&expected, index)) < 0.05, "out is wrong");
     free(expected.data);
@@ -184,11 +184,11 @@ static void fuzz_core(call *c) {
         key_rows = REF_INDEX(pages, c->kv_heads, page_size);
         o->block_table = indices(REF_AT(c->sequences, width), 0, pages / 2);
         o->kv_lens = indices(c->sequences, 0, times(width, page_size));
-        o->kv_starts = NULL;
+        o->kv_starts = nullptr;
     }
     const bool quantized = choose(8) == 7;
-    o->k_scales = quantized ? input(MHA_F32, key_rows) : NULL;
-    o->v_scales = quantized ? input(MHA_F32, key_rows) : NULL;
+    o->k_scales = quantized ? input(MHA_F32, key_rows) : nullptr;
+    o->v_scales = quantized ? input(MHA_F32, key_rows) : nullptr;
     const mha_tensor *q = input(c->dtype, REF_AT(rows(c), c->dim));
     const mha_tensor *k = input(quantized ? MHA_I8 : c->dtype, REF_AT(key_rows, c->dim));
     const mha_tensor *v = input(quantized ? MHA_I8 : c->dtype, REF_AT(key_rows, c->value_dim));
@@ -207,7 +207,7 @@ static void fuzz_core(call *c) {
         const mha_tensor *part = like(out), *part_normalizer = like(o->normalizer);
         TRY(mha_merge(out, o->normalizer, part, part_normalizer));
     }
-    mha_gradients g = {0};
+    mha_gradients g = {};
     const mha_tensor *const sources[] = {out, o->lse, o->weights, q, k, v, o->mask, o->sinks};
     const mha_tensor **places[] = {&g.out, &g.lse, &g.weights, &g.q, &g.k, &g.v, &g.mask, &g.sinks};
     for (size_t n = 0; n < sizeof places / sizeof *places; n++)
@@ -222,7 +222,7 @@ static mha_cache *draw_cache(call *c) {
     config.page_size = integer_near(choose(20));
     config.pages = integer_near(sometimes() ? choose(20) : 0);
     config.dtype = sometimes() ? (mha_dtype)choose(9) : c->dtype;
-    mha_cache *cache = NULL;
+    mha_cache *cache = nullptr;
     TRY(mha_cache_create(&config, &cache));
     return cache;
 }
@@ -238,13 +238,13 @@ static void fuzz_cache(call *c) {
         } else {
             const mha_tensor *k = input(c->dtype, REF_AT(each, c->kv_heads, tokens, c->dim));
             const mha_tensor *v = input(c->dtype, REF_AT(each, c->kv_heads, tokens, c->value_dim));
-            const mha_tensor *counts = sometimes() ? indices(each, 0, tokens) : NULL;
+            const mha_tensor *counts = sometimes() ? indices(each, 0, tokens) : nullptr;
             TRY(mha_cache_append(cache, k, v, counts));
         }
     }
     const mha_tensor *q = input(c->dtype, REF_AT(rows(c), c->dim));
     const mha_tensor *out = input(c->dtype, REF_AT(rows(c), c->value_dim));
-    c->options.kv_starts = NULL;
+    c->options.kv_starts = nullptr;
     TRY(mha_cache_attention(cache, q, out, &c->options));
     mha_cache_destroy(cache);
 }
@@ -260,7 +260,7 @@ static mha_projection projection_like(mha_projection p) {
 }
 
 static void fuzz_layer_backward(const call *c, const mha_layer *layer, const mha_layer_io *io) {
-    mha_layer_gradients g = {0};
+    mha_layer_gradients g = {};
     g.y = like(io->y);
     g.lse = like(c->options.lse);
     g.weights = like(c->options.weights);
@@ -290,15 +290,15 @@ static void fuzz_layer(call *c, bool cross) {
     layer.allow_bf16_arithmetic = sometimes();
 
     const ref_index queries = REF_AT(c->batch, c->queries), keys = REF_AT(c->batch, c->keys);
-    mha_layer_io io = {0};
+    mha_layer_io io = {};
     io.x = input(c->dtype, REF_AT(queries, width));
     io.y = input(c->dtype, REF_AT(queries, width));
-    io.key_input = cross ? input(c->dtype, REF_AT(keys, width)) : NULL;
+    io.key_input = cross ? input(c->dtype, REF_AT(keys, width)) : nullptr;
     io.value_input = optional(c->dtype, REF_AT(keys, width));
-    io.positions = sometimes() ? indices(queries, 0, 200) : NULL;
+    io.positions = sometimes() ? indices(queries, 0, 200) : nullptr;
     if (sometimes()) {
         io.cache = draw_cache(c);
-        io.counts = sometimes() ? indices(c->batch, 0, c->queries) : NULL;
+        io.counts = sometimes() ? indices(c->batch, 0, c->queries) : nullptr;
     }
     if (!io.cache || rarely()) {
         io.saved_q = input(c->dtype, REF_AT(queries, q_width));
@@ -314,7 +314,7 @@ static void fuzz_layer(call *c, bool cross) {
 /* Absurd sizes must end in an error, not in the fuzzer's own limit on memory. */
 static void *allocate(void *context, size_t bytes) {
     (void)context;
-    return bytes < (size_t)1 << 26 ? malloc(bytes) : NULL;
+    return bytes < (size_t)1 << 26 ? malloc(bytes) : nullptr;
 }
 
 static void release(void *context, void *memory) {
@@ -324,10 +324,10 @@ static void release(void *context, void *memory) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t count) {
     begin_input(bytes, count);
-    mha_set_allocator(&(mha_allocator){allocate, release, NULL});
+    mha_set_allocator(&(mha_allocator){allocate, release, nullptr});
     mha_set_isa(mha_available_isa((int)choose(4)));
     const int64_t target = choose(6);
-    call c = {0};
+    call c = {};
     draw_sizes(&c);
     if (target == 1)
         c.keys = c.queries;

@@ -27,16 +27,16 @@ void begin_input(const uint8_t *bytes, size_t count) {
     fits = tame = true;
 }
 
-void end_input(void) {
+void end_input() {
     while (used > 0)
         free(buffers[--used].memory);
 }
 
-bool input_fits(void) {
+bool input_fits() {
     return fits;
 }
 
-bool input_is_tame(void) {
+bool input_is_tame() {
     return tame;
 }
 
@@ -44,11 +44,11 @@ int64_t choose(int64_t count) {
     return next < end ? *next++ % count : 0;
 }
 
-bool sometimes(void) {
+bool sometimes() {
     return choose(256) >= 192;
 }
 
-bool rarely(void) {
+bool rarely() {
     return choose(256) >= 254;
 }
 
@@ -151,8 +151,8 @@ static mha_tensor *build(mha_dtype dtype, ref_index shape, mha_tensor *memory) {
     *memory = (mha_tensor){b->memory + misalignment, t->dtype, 1, {span}, {1}};
     t->data = b->memory + misalignment + (size_t)before * size;
     if (rarely()) {
-        t->data = choose(2) ? t->data : NULL;
-        return t->data ? NULL : t;
+        t->data = choose(2) ? t->data : nullptr;
+        return t->data ? nullptr : t;
     }
     return t;
 }
@@ -204,7 +204,7 @@ mha_tensor *starts(int64_t sequences, int64_t length) {
     return tensor;
 }
 
-__attribute__((no_sanitize("address", "undefined"))) uint64_t digest(void) {
+[[gnu::no_sanitize("address", "undefined")]] uint64_t digest() {
     uint64_t hash = 0;
     for (int n = 0; n < used; n++)
         for (size_t at = 0; at < buffers[n].bytes; at += sizeof hash) {

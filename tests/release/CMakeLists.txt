@@ -1,5 +1,5 @@
 # A user's project, which c_library.sh builds against the installed library.
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 4.4)
 project(consumer LANGUAGES C)
 
 find_package(multihead 0.1 REQUIRED)

@@ -11,14 +11,14 @@
 #if PAIRED
 #define multiply_add vec_dot_pairs
 typedef int16_t element_bits __attribute__((vector_size(VECTOR_BYTES)));
-#define HIDDEN_BITS INT16_MIN
+constexpr int HIDDEN_BITS = INT16_MIN;
 #else
 #define multiply_add vec_fma
 typedef ivec element_bits;
 #define HIDDEN_BITS SIGN_BIT
 #endif
 
-#define MOST_BLOCK_ROWS 12
+constexpr int MOST_BLOCK_ROWS = 12;
 
 /* `value`, with zeros where `weights` is marked as hidden. */
 MHA_INLINE vec unless_hidden(vec weights, vec value) {

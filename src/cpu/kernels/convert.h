@@ -9,7 +9,7 @@
 
 /* A format is the dtype of rows that are dense and that vector instructions convert, or else
  * SCATTERED. Loops take it as a constant, so that each format gets a loop of its own. */
-#define SCATTERED (-1)
+constexpr int SCATTERED = -1;
 
 MHA_INLINE int format_of(const mha_rows *rows) {
     const bool converts = REAL_BYTES == 4 ? rows->dtype != MHA_F64 : rows->dtype == MHA_F64;
@@ -107,12 +107,11 @@ MHA_INLINE void gather_elements(real *values, const char *from, int64_t step, in
     }
 }
 
-static __attribute__((noinline)) vec load_scattered(const mha_rows *rows, row_ref row,
-                                                    int64_t column) {
+[[gnu::noinline]] static vec load_scattered(const mha_rows *rows, row_ref row, int64_t column) {
     const int64_t step = rows->step;
     const char *from = row.start + column * step;
     const int64_t count = mha_min(rows->columns - column, LANES);
-    real values[LANES] = {0};
+    real values[LANES] = {};
     if (rows->dtype == MHA_F32)
         gather_elements(values, from, step, count, MHA_F32);
     else if (rows->dtype == MHA_F64)
@@ -126,8 +125,8 @@ static __attribute__((noinline)) vec load_scattered(const mha_rows *rows, row_re
     return vec_load(values) * row.scale;
 }
 
-static __attribute__((noinline)) void store_scattered(const mha_rows *rows, row_ref row,
-                                                      int64_t column, vec value) {
+[[gnu::noinline]] static void store_scattered(const mha_rows *rows, row_ref row, int64_t column,
+                                              vec value) {
     for (int64_t i = 0; i < mha_min(rows->columns - column, LANES); i++)
         mha_store_number(row.start + (column + i) * rows->step, rows->dtype, value[i]);
 }
@@ -156,7 +155,7 @@ MHA_INLINE void store_row(const mha_rows *rows, row_ref row, int64_t column, vec
     }
     const int64_t size = mha_element_size((mha_dtype)format);
     char *to = row.start + column * size;
-    vec padded = {0};
+    vec padded = {};
     store_dense(whole ? to : (char *)&padded, value, format);
     if (!whole)
         store_short(to, padded, (rows->columns - column) * size);
@@ -175,8 +174,8 @@ MHA_INLINE void fetch_past(const char *row, int64_t column, int64_t distance, in
         __builtin_prefetch(mha_guess(row, column * mha_element_size((mha_dtype)format) + distance));
 }
 
-#define CELL_ELEMENTS (PAIRED ? 2 : 1)
-#define VECTOR_ELEMENTS ((int64_t)LANES * CELL_ELEMENTS)
+constexpr int CELL_ELEMENTS = PAIRED ? 2 : 1;
+constexpr int64_t VECTOR_ELEMENTS = (int64_t)LANES * CELL_ELEMENTS;
 
 /* A vector of cells along a row. */
 MHA_INLINE vec load_cells(const mha_rows *rows, row_ref row, int64_t column, bool whole,
@@ -204,7 +203,7 @@ MHA_INLINE void store_cells(const mha_rows *rows, row_ref row, int64_t column, v
         store_short(row.start + column * 2, cells, (rows->columns - column) * 2);
 }
 
-/* A vector of cells across rows. If cells are pairs, `lower` is the next row, or NULL for zeros. */
+/* A vector of cells across rows. If cells are pairs, `lower` is the next row, or null for zeros. */
 MHA_INLINE vec load_stacked_cells(const mha_rows *rows, row_ref upper, const row_ref *lower,
                                   int64_t column, bool whole, int format) {
 #if PAIRED

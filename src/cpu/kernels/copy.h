@@ -44,7 +44,7 @@ MHA_INLINE void copy_stacked_as(real *cells, int64_t stride, const mha_rows rows
         stack_rows(cells, &rows, row_at(&rows, row, format), &lower, format);
     }
     if (row < rows.count)
-        stack_rows(cells, &rows, row_at(&rows, row, format), NULL, format);
+        stack_rows(cells, &rows, row_at(&rows, row, format), nullptr, format);
 }
 
 static void copy_stacked(void *cells, int64_t stride, const mha_rows *rows) {
@@ -95,7 +95,7 @@ MHA_INLINE row_ref next_lane(const lane_rows *lanes, const mha_rows *rows, int l
 MHA_INLINE void pack_block(real *cells, int64_t stride, const mha_rows *rows,
                            const lane_rows *lanes, int64_t column, bool whole, int format) {
     vec block[LANES];
-    row_ref row = {0};
+    row_ref row = {};
     UNROLLED
     for (int i = 0; i < LANES; i++) {
         row = next_lane(lanes, rows, i, row);

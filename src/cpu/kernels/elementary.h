@@ -6,8 +6,8 @@
 
 /* Polynomials q, lowest term first, with 2^f = 1 + f q(f) for |f| <= 1/2. */
 #if REAL_BYTES == 8
-#define EXPONENT_BIAS 1023
-#define FRACTION_BITS 52
+constexpr int EXPONENT_BIAS = 1023;
+constexpr int FRACTION_BITS = 52;
 /* Taylor's: log(2)^k / k!. */
 static const real exp_terms[] = {
     0.6931471805599453,     0.2402265069591007,    0.055504108664821576,   0.009618129107628477,
@@ -16,8 +16,8 @@ static const real exp_terms[] = {
     1.3691488853904124e-12};
 #define tanh_terms exp_terms
 #else
-#define EXPONENT_BIAS 127
-#define FRACTION_BITS 23
+constexpr int EXPONENT_BIAS = 127;
+constexpr int FRACTION_BITS = 23;
 /* Minimax fits: within 1e-7 of 2^f, and within 2e-8 of q itself, as tanh needs near 0. */
 static const real exp_terms[] = {0.693146978F, 0.240222421F, 0.0555073374F, 0.00967151281F,
                                  0.00132647272F};
@@ -35,7 +35,7 @@ MHA_INLINE vec polynomial(const real *terms, int count, vec x) {
     return sum;
 }
 
-#define LOG2_E ((real)1.4426950408889634)
+constexpr real LOG2_E = (real)1.4426950408889634;
 
 /* For x <= 0, exp(x) = scaled_up(2^fraction, power): exactly 0 where that would be subnormal. */
 #ifdef vec_scale_by_power
@@ -58,7 +58,7 @@ MHA_INLINE vec split_exp(vec x, vec *fraction) {
 #endif
 
 /* A step at a time for all the vectors, so that each has the others to wait behind. */
-#define MOST_EXPONENTIALS 8
+constexpr int MOST_EXPONENTIALS = 8;
 MHA_INLINE void exp_each(const real *terms, int count, vec *x, int vectors) {
     vec fraction[MOST_EXPONENTIALS], sum[MOST_EXPONENTIALS];
     UNROLLED

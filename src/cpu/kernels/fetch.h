@@ -5,9 +5,9 @@
 
 #include "cpu/kernels/vector.h"
 
-#define MOST_LINES 1536
-#define LEAST_QUOTA 4 /* a block that fetches anything runs two loops */
-#define QUEUED_ROWS 8 /* at a time */
+constexpr int MOST_LINES = 1536;
+constexpr int LEAST_QUOTA = 4; /* a block that fetches anything runs two loops */
+constexpr int QUEUED_ROWS = 8; /* at a time */
 
 typedef struct line_queue {
     const char **next, **end;

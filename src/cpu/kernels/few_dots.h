@@ -4,7 +4,7 @@
 
 #include "cpu/kernels/few_rows.h"
 
-#define FEW_TO_STREAM 32 /* so few rows are read in plain order */
+constexpr int FEW_TO_STREAM = 32; /* so few rows are read in plain order */
 
 /* Some rows of a, where their results go, and the group at hand, in the order of reading. Its rows
  * past the end repeat the last ones. */
@@ -129,7 +129,7 @@ MHA_INLINE void place_dots(real *c, const dotting *d, const vec results[GROUP_RO
 MHA_INLINE void fold_block(vec parts[][4], const dotting *d, const dots_walk *w, int turn,
                            dots_shape shape, int format) {
     const int merged = shape.width < LANES ? shape.width : LANES;
-    dots_block b = {0};
+    dots_block b = {};
     if (turn < d->turns)
         dot_block(&b, shape, d, w, turn, format);
     UNROLLED
@@ -166,7 +166,7 @@ MHA_INLINE void dots_groups(const dotting *d, int a_rows, int format) {
 
 /* Functions of their own, for the reason given in multiply.h. */
 #define DEFINE_DOTS(a_rows)                                                                        \
-    static __attribute__((nonnull)) void dots_of_##a_rows(const dotting *d) {                      \
+    [[gnu::nonnull]] static void dots_of_##a_rows(const dotting *d) {                              \
         WITH_STREAM_FORMAT(d->format, dots_groups, d, a_rows);                                     \
     }
 DEFINE_DOTS(1)
@@ -176,7 +176,7 @@ DEFINE_DOTS(4)
 DEFINE_DOTS(5)
 DEFINE_DOTS(6)
 static void (*const dots_of[MOST_ROWS_A_PASS + 1])(const dotting *) = {
-    NULL, dots_of_1, dots_of_2, dots_of_3, dots_of_4, dots_of_5, dots_of_6};
+    nullptr, dots_of_1, dots_of_2, dots_of_3, dots_of_4, dots_of_5, dots_of_6};
 
 /* How many of the `left` rows of a to take next. The last two passes share them evenly. */
 MHA_INLINE int64_t even_share(int64_t left) {

@@ -10,7 +10,7 @@
 
 #include "cpu/kernels/block.h"
 
-#define MOST_ROWS_A_PASS 6 /* of the few */
+constexpr int MOST_ROWS_A_PASS = 6; /* of the few */
 #define STREAMS (LANES > 8 ? 4 : 8)
 #define GROUP_ROWS (LANES > 8 ? LANES : 8) /* whole vectors of results */
 #define STREAM_ROWS (GROUP_ROWS / STREAMS) /* neighbours in a group: whole cells */

@@ -4,8 +4,8 @@
 
 #include "cpu/kernels/few_rows.h"
 
-#define MOST_STEPS 16 /* rows of each stream in a group */
-#define MOST_SUMS (PANEL_VECTORS > 2 ? 16 : 8)
+constexpr int MOST_STEPS = 16; /* rows of each stream in a group */
+constexpr int MOST_SUMS = PANEL_VECTORS > 2 ? 16 : 8;
 
 /* Some rows of a, where their sums go, and the group at hand, in the order of reading. */
 typedef struct summing {
@@ -96,7 +96,7 @@ MHA_INLINE void sums_step(vec sums[MOST_SUMS], const summing *s, const mha_rows 
         if (starts_line(j * LANES, format))
             fetch_cell(upper, lower, j * LANES, s->ahead, format);
         if ((j | 1) >= block.vectors - block.cut || !has_lower)
-            x[j % CELL_ELEMENTS] = load_stacked_cells(rest, upper, has_lower ? &lower : NULL,
+            x[j % CELL_ELEMENTS] = load_stacked_cells(rest, upper, has_lower ? &lower : nullptr,
                                                       j * LANES, whole, format);
         else if (j % CELL_ELEMENTS == 0)
             load_stacked_vectors(x, rest, upper, lower, j * LANES, format);
@@ -163,7 +163,7 @@ MHA_INLINE void sums_group(const summing *s, int a_rows, int format) {
 
 /* Functions of their own, for the reason given in multiply.h. */
 #define DEFINE_SUMS(a_rows)                                                                        \
-    static __attribute__((nonnull)) void sums_of_##a_rows(const summing *s) {                      \
+    [[gnu::nonnull]] static void sums_of_##a_rows(const summing *s) {                              \
         WITH_STREAM_FORMAT(s->format, sums_group, s, a_rows);                                      \
     }
 DEFINE_SUMS(1)
@@ -173,7 +173,7 @@ DEFINE_SUMS(4)
 DEFINE_SUMS(5)
 DEFINE_SUMS(6)
 static void (*const sums_of[MOST_ROWS_A_PASS + 1])(const summing *) = {
-    NULL, sums_of_1, sums_of_2, sums_of_3, sums_of_4, sums_of_5, sums_of_6};
+    nullptr, sums_of_1, sums_of_2, sums_of_3, sums_of_4, sums_of_5, sums_of_6};
 
 /* How many of the `left` rows of a to take next. A pass with few sums waits on them. */
 MHA_INLINE int64_t rows_a_pass(int64_t left, int64_t columns) {

@@ -54,7 +54,7 @@ MHA_INLINE differentiated differentiate(const strip_terms *t, vec score, vec d_h
 MHA_INLINE void pair_gradients(const mha_tile *tile, const mha_tile_gradient *g, const strip *s,
                                const strip_terms *terms, int64_t first, int count, int width,
                                bool drops) {
-    differentiated found[2][2] = {0};
+    differentiated found[2][2] = {};
     UNROLLED
     for (int64_t i = 0; i < count; i++) {
         real *scores = (real *)tile->scores + (first + i) * s->step;
@@ -108,7 +108,7 @@ MHA_INLINE void strip_gradient(const mha_tile *tile, const mha_problem *problem,
                                const mha_tile_gradient *g, const strip s, bool drops, bool plain) {
     real *scores = tile->scores;
     real *gradient = g->gradient;
-    const real *of_weights = plain ? NULL : g->of_weights;
+    const real *of_weights = plain ? nullptr : g->of_weights;
     const bool careful = !plain && tile->careful;
     const strip_terms terms = terms_of(tile, problem, g, &s, drops);
     i32vec keys = s.keys;

@@ -30,9 +30,9 @@ MHA_INLINE void tally_store(mha_measures *measures, const strip *s, const tally 
 
 MHA_INLINE void measure_positions(const mha_tile *tile, const strip s, mha_measures *measures) {
     const real *weights = (const real *)tile->scores + s.offset;
-    const ivec all = ~(ivec){0};
-    tally every = {0};
-    tally sink = {0};
+    const ivec all = ~(ivec){};
+    tally every = {};
+    tally sink = {};
     vec distance = vec_zero();
     u32vec back = (u32vec)strip_ints(&s, tile->panel->position) - (u32vec)s.keys;
     for (int64_t i = 0; i < s.count; i++, back -= 1) {
@@ -52,8 +52,8 @@ MHA_INLINE void measure_tokens(const mha_tile *tile, const strip s, mha_measures
     const real *weights = (const real *)tile->scores + s.offset;
     const i32vec token = strip_ints(&s, measures->token);
     const i32vec position = strip_ints(&s, tile->panel->position);
-    tally duplicate = {0};
-    tally induction = {0};
+    tally duplicate = {};
+    tally induction = {};
     i32vec keys = s.keys;
     ivec follows_copy =
         as_mask((token == measures->key_token[0]) & (keys <= position) & (keys > 0));
@@ -86,7 +86,7 @@ MHA_INLINE vec normalize_keys(real *at, int64_t step, int count, vec shift, vec 
     return weighted_score;
 }
 
-/* Scores become weights, with hidden pairs marked. `measures` may be NULL. */
+/* Scores become weights, with hidden pairs marked. `measures` may be null. */
 static void normalize(const mha_tile *tile, const void *top, const void *inverse,
                       mha_measures *measures) {
     for (int64_t index = 0; index < strip_count(tile); index++) {
@@ -123,7 +123,7 @@ static void strongest(const mha_tile *tile, int64_t count, int32_t *keys, void *
                 continue;
             /* Once a lane's newcomer has its place, the entries below move down one. */
             i32vec key = s.keys + (int32_t)i;
-            ivec moves = {0};
+            ivec moves = {};
             for (int64_t place = 0; place < count; place++) {
                 int32_t *key_at = keys + place * lanes + s.row;
                 const vec held = vec_load(ranked + place * lanes);

@@ -36,7 +36,7 @@ MHA_INLINE void multiply_run(const mha_product *p, int64_t row, int64_t lane, in
               p->a.row,
               p->a.step,
               p->b_stride,
-              NULL};
+              nullptr};
     vec sums[MOST_BLOCK_ROWS][PANEL_VECTORS];
     sum_steps(sums, &w, mha_range_length(cells), rows, vectors, (block_kind){guard, false}, queue);
     finish_run(p, sums, row, lane, done, rows, vectors);
@@ -60,7 +60,7 @@ typedef void block_function(const mha_product *p, int64_t row, int64_t end, int6
                             line_queue *queue);
 
 #define DEFINE_BLOCK(rows, vectors)                                                                \
-    static __attribute__((nonnull)) void blocks_##rows##_by_##vectors(                             \
+    [[gnu::nonnull]] static void blocks_##rows##_by_##vectors(                                     \
         const mha_product *p, int64_t row, int64_t end, int64_t lane, line_queue *queue) {         \
         multiply_blocks(p, row, end, lane, rows, vectors, MHA_UNGUARDED, queue);                   \
     }
@@ -98,10 +98,10 @@ MHA_INLINE void multiply_columns(const mha_product *p, int64_t lane, int vectors
         by_rows[second](p, p->rows - second, p->rows, lane, queue);
 }
 
-static __attribute__((noinline)) void multiply_guarded(const mha_product *p) {
+[[gnu::noinline]] static void multiply_guarded(const mha_product *p) {
     for (int64_t lane = 0; lane < p->lanes; lane += LANES) {
-        multiply_blocks(p, 0, p->rows & -4, lane, 4, 1, p->guard, NULL);
-        multiply_blocks(p, p->rows & -4, p->rows, lane, 1, 1, p->guard, NULL);
+        multiply_blocks(p, 0, p->rows & -4, lane, 4, 1, p->guard, nullptr);
+        multiply_blocks(p, p->rows & -4, p->rows, lane, 1, 1, p->guard, nullptr);
     }
 }
 
@@ -152,7 +152,7 @@ static void multiply(const mha_product *p) {
 
 /* The micro-kernel's multiply-adds with nothing to load. */
 static double peak_loop(int64_t rounds) {
-    enum { SUMS = MICRO_ROWS * PANEL_VECTORS };
+    constexpr int SUMS = MICRO_ROWS * PANEL_VECTORS;
     volatile real unknown = 0;
     const vec factor = vec_splat(unknown);
     vec sums[MICRO_ROWS][PANEL_VECTORS];

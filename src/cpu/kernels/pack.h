@@ -7,7 +7,7 @@
 
 MHA_INLINE mha_rows transpose_of(const mha_rows *rows) {
     return (mha_rows){rows->first,  rows->columns, rows->count, rows->step,
-                      rows->stride, rows->dtype,   NULL,        NULL};
+                      rows->stride, rows->dtype,   nullptr,     nullptr};
 }
 
 /* The cells of one column, or of a pair, for the rows from `first` on. */
@@ -18,7 +18,7 @@ MHA_INLINE vec load_down(const mha_rows *columns, int64_t column, int64_t first,
     const bool has_second = PAIRED && (whole || column + 1 < columns->count);
     const row_ref upper = {columns->first + column * columns->stride, 1};
     const row_ref lower = {upper.start + (has_second ? columns->stride : 0), 1};
-    return load_stacked_cells(columns, upper, has_second ? &lower : NULL, first,
+    return load_stacked_cells(columns, upper, has_second ? &lower : nullptr, first,
                               whole || first + LANES <= columns->columns, format);
 }
 
@@ -46,8 +46,7 @@ MHA_INLINE void pack_columns_as(real *cells, int64_t stride, const mha_rows colu
     }
 }
 
-static __attribute__((noinline)) void pack_columns(void *cells, int64_t stride,
-                                                   const mha_rows columns) {
+[[gnu::noinline]] static void pack_columns(void *cells, int64_t stride, const mha_rows columns) {
     WITH_FLOAT_FORMAT(format_of(&columns), pack_columns_as, cells, stride, columns);
 }
 

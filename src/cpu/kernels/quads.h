@@ -7,8 +7,8 @@
 
 #include "cpu/kernels/block.h"
 
-#define QUAD_BYTES (4 * REAL_BYTES)
-#define QUAD_RUN_CELLS (4 * MHA_RUN_CELLS)
+constexpr int QUAD_BYTES = 4 * REAL_BYTES;
+constexpr int QUAD_RUN_CELLS = 4 * MHA_RUN_CELLS;
 
 /* One vector would again wait on loads. */
 MHA_INLINE int64_t quad_vectors(int64_t rows) {
@@ -84,7 +84,7 @@ MHA_INLINE void quad_run(const mha_product *p, int64_t row, int64_t done, int ro
     sum_steps(sums, &w, cells / 4, rows, vectors, (block_kind){MHA_UNGUARDED, true}, queue);
     if (cells % 4)
         short_step(sums, &w, cells % 4, rows, vectors);
-    const i32vec last = (i32vec){0} + (int32_t)(p->quad_lanes - 1);
+    const i32vec last = (i32vec){} + (int32_t)(p->quad_lanes - 1);
     const i32vec lanes = last + ((lane_numbers() - last) & (lane_numbers() < last));
     UNROLLED
     for (int i = 0; i < rows; i++)
@@ -94,7 +94,7 @@ MHA_INLINE void quad_run(const mha_product *p, int64_t row, int64_t done, int ro
 
 /* Takes as many blocks as there are from `row` on, and returns where they end. */
 #define DEFINE_QUADS(height, vectors)                                                              \
-    static __attribute__((noinline, nonnull)) int64_t quads_##height##_by_##vectors(               \
+    [[gnu::noinline, gnu::nonnull]] static int64_t quads_##height##_by_##vectors(                  \
         const mha_product *p, int64_t row, line_queue *queue) {                                    \
         for (; row + (height) <= p->rows && ((height) != 6 || p->rows - row != 8);                 \
              row += (height))                                                                      \

@@ -8,7 +8,7 @@
 
 MHA_INLINE double largest_magnitude_as(const mha_rows rows, int format) {
     vec largest = vec_zero();
-    ivec flags = {0};
+    ivec flags = {};
     for (int64_t row = 0; row < rows.count; row++) {
         for (int64_t column = 0; column < rows.columns; column += LANES) {
             const vec value = load_row_checked(&rows, row_at(&rows, row, format), column, format);
@@ -26,7 +26,7 @@ static double largest_magnitude(const mha_rows *rows) {
 typedef uint64_t words __attribute__((vector_size(VECTOR_BYTES)));
 
 MHA_INLINE bool vectors_match(const char *bytes, int count, uint64_t pattern) {
-    words differences = {0};
+    words differences = {};
     UNROLLED
     for (int64_t i = 0; i < count; i++)
         differences |= (words)vec_load(bytes + i * VECTOR_BYTES) ^ pattern;

@@ -5,7 +5,7 @@
 #include "cpu/kernels/strip.h"
 
 /* Vectors in flight: enough to hide the latency of exp, and few enough for the registers. */
-#define BATCH (PANEL_VECTORS * 2)
+constexpr int BATCH = PANEL_VECTORS * 2;
 
 /* Raises the tops of `width` neighbouring strips to their scores. */
 MHA_INLINE void raise_tops(vec *tops, const real *scores, const strip *s, int64_t left, int width) {
@@ -34,7 +34,7 @@ MHA_INLINE void raise_tops(vec *tops, const real *scores, const strip *s, int64_
  * them to the sums in order. */
 MHA_INLINE void exponentiate(real *scores, real *cells, int64_t step, int64_t first, int depth,
                              int width, const vec *shifts, vec *sums, bool stacks, bool careful) {
-    vec terms[BATCH] = {0};
+    vec terms[BATCH] = {};
     (void)cells;
     scores += first * step;
     UNROLLED
@@ -65,7 +65,7 @@ MHA_INLINE void step_strips(const mha_tile *tile, const mha_softmax_state *state
                             int64_t index, int width, bool stacks, bool careful) {
     const strip s = strip_at(tile, index);
     real *scores = (real *)tile->scores + s.offset;
-    real *cells = stacks ? (real *)stacked + s.offset : NULL;
+    real *cells = stacks ? (real *)stacked + s.offset : nullptr;
     vec tops[PANEL_VECTORS], shifts[PANEL_VECTORS], sums[PANEL_VECTORS];
     UNROLLED
     for (int64_t j = 0; j < width; j++)

@@ -43,8 +43,8 @@ static void add_statistics(mha_statistic_totals *totals, const mha_rows *rows, c
     typedef real reals __attribute__((vector_size(MHA_STAT_COUNT * REAL_BYTES)));
     typedef real_int ints __attribute__((vector_size(MHA_STAT_COUNT * REAL_BYTES)));
     typedef double wide __attribute__((vector_size(MHA_STAT_COUNT * 8)));
-    wide sums = {0};
-    ints counts = {0};
+    wide sums = {};
+    ints counts = {};
     for (int64_t row = 0; row < rows->count; row++) {
         reals values;
         memcpy(&values, rows->first + row * rows->stride, sizeof values);

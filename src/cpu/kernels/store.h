@@ -18,7 +18,7 @@ MHA_INLINE vec finished_column(const mha_rows *rows, const real *reals, int64_t 
 MHA_INLINE ivec store_block(const mha_rows *rows, const lane_rows *lanes, const real *reals,
                             int64_t stride, int64_t column, vec scales, const real *bias,
                             bool whole, int format) {
-    ivec flags = {0};
+    ivec flags = {};
     vec block[LANES];
     UNROLLED
     for (int64_t i = 0; i < LANES; i++) {
@@ -30,7 +30,7 @@ MHA_INLINE ivec store_block(const mha_rows *rows, const lane_rows *lanes, const 
 #endif
     }
     vec_transpose(block);
-    row_ref row = {0};
+    row_ref row = {};
     UNROLLED
     for (int i = 0; i < LANES; i++) {
         row = next_lane(lanes, rows, i, row);
@@ -48,7 +48,7 @@ MHA_INLINE ivec store_lanes(const mha_rows *rows, const real *reals, int64_t str
     const vec scales = rows->scales ? vec_from_doubles(rows->scales + first) : vec_splat(1);
     lane_rows lanes;
     find_lanes(&lanes, rows, first, regular, format);
-    ivec flags = {0};
+    ivec flags = {};
     int64_t column = 0;
     for (; column + VECTOR_ELEMENTS <= end; column += VECTOR_ELEMENTS)
         flags |= store_block(rows, &lanes, reals + first, stride,
@@ -63,7 +63,7 @@ MHA_INLINE ivec store_lanes(const mha_rows *rows, const real *reals, int64_t str
 /* `rows.scales`, if given, fills whole vectors. */
 MHA_INLINE bool store_panel_as(const mha_rows rows, const real *reals, int64_t stride,
                                const real *bias, int format) {
-    ivec flags = {0};
+    ivec flags = {};
     int64_t first = 0;
     for (; are_regular(&rows, first, format); first += LANES)
         flags |= store_lanes(&rows, reals, stride, bias, first, true, format);
@@ -96,7 +96,7 @@ MHA_INLINE vec finished_cells(const real *reals, vec scale, const real *bias, in
 
 MHA_INLINE bool store_rows_as(const mha_rows rows, const real *reals, int64_t stride,
                               const real *bias, int format) {
-    ivec flags = {0};
+    ivec flags = {};
     const int64_t whole_end = rows.columns & -VECTOR_ELEMENTS;
     for (int64_t row = 0; row < rows.count; row++, reals += stride) {
         const row_ref to = row_at(&rows, row, format);
@@ -116,7 +116,7 @@ MHA_INLINE bool store_rows_as(const mha_rows rows, const real *reals, int64_t st
 MHA_INLINE bool store_rows_in(const mha_rows *rows, const real *reals, int64_t stride,
                               const real *bias, int format) {
     return bias ? store_rows_as(*rows, reals, stride, bias, format)
-                : store_rows_as(*rows, reals, stride, NULL, format);
+                : store_rows_as(*rows, reals, stride, nullptr, format);
 }
 
 #if PAIRED

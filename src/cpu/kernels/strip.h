@@ -22,7 +22,7 @@ MHA_INLINE int64_t strip_count(const mha_tile *tile) {
 
 MHA_INLINE strip strip_at(const mha_tile *tile, int64_t index) {
     const int64_t keys = mha_range_length(tile->keys);
-    const i32vec first = (i32vec){0} + (int32_t)tile->keys.begin;
+    const i32vec first = (i32vec){} + (int32_t)tile->keys.begin;
     if (tile->by_row)
         return (strip){index,
                        index * tile->stride,
@@ -38,7 +38,7 @@ MHA_INLINE strip strip_at(const mha_tile *tile, int64_t index) {
 
 MHA_INLINE i32vec strip_ints(const strip *s, const void *of_rows) {
     const int32_t *entry = (const int32_t *)of_rows + s->row;
-    return s->by_row ? (i32vec){0} + *entry : i32vec_load(entry);
+    return s->by_row ? (i32vec){} + *entry : i32vec_load(entry);
 }
 
 MHA_INLINE vec strip_reals(const strip *s, const void *of_rows) {

@@ -11,7 +11,7 @@ typedef uint32_t u32vec __attribute__((vector_size(LANES * 4)));
 typedef double doubles __attribute__((vector_size(LANES * 8)));
 
 #define SIGN_BIT ((ivec)vec_splat((real) - 0.0))
-#define STAGES (LANES == 16 ? 4 : LANES == 8 ? 3 : LANES == 4 ? 2 : 1)
+constexpr int STAGES = LANES == 16 ? 4 : LANES == 8 ? 3 : LANES == 4 ? 2 : 1;
 
 /* These move bits, which may be a cell and no number, so no arithmetic may touch them. */
 
@@ -44,8 +44,8 @@ MHA_INLINE vec vec_broadcast(const void *from) {
     return vec_splat(value);
 }
 
-MHA_INLINE vec vec_zero(void) {
-    return (vec){0};
+MHA_INLINE vec vec_zero() {
+    return (vec){};
 }
 
 MHA_INLINE vec vec_select(ivec mask, vec if_set, vec otherwise) {
@@ -66,7 +66,7 @@ MHA_INLINE i32vec i32vec_load(const void *from) {
     return value;
 }
 
-MHA_INLINE i32vec lane_numbers(void) {
+MHA_INLINE i32vec lane_numbers() {
     static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return i32vec_load(numbers);
 }

@@ -33,7 +33,7 @@ void register_test(const char *name, void (*body)(void), int cases) {
 
 long scaled(long count) {
     const char *percent = getenv("MHA_TEST_PERCENT");
-    return percent ? (count * strtol(percent, NULL, 10) + 99) / 100 : count;
+    return percent ? (count * strtol(percent, nullptr, 10) + 99) / 100 : count;
 }
 
 void describe(const char *format, ...) {
@@ -70,14 +70,14 @@ static void report_crash(int signal_number) {
     raise(signal_number);
 }
 
-static void report_crashes(void) {
+static void report_crashes() {
     const int signals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT};
     const struct sigaction action = {.sa_handler = report_crash, .sa_flags = (int)SA_RESETHAND};
     for (int n = 0; n < COUNT_OF(signals); n++) {
         struct sigaction sanitizers;
-        sigaction(signals[n], NULL, &sanitizers);
+        sigaction(signals[n], nullptr, &sanitizers);
         if (sanitizers.sa_handler == SIG_DFL)
-            sigaction(signals[n], &action, NULL);
+            sigaction(signals[n], &action, nullptr);
     }
 }
 
@@ -95,14 +95,14 @@ static bool run_case(const char *program, const test *t, const char *isa, long s
         check_gaps_unwritten();
         passed = true;
     }
-    mha_set_parallel_for(NULL, NULL);
-    mha_set_allocator(NULL);
+    mha_set_parallel_for(nullptr, nullptr);
+    mha_set_allocator(nullptr);
     mha_set_num_threads(0);
     release_tensors();
     return passed;
 }
 
-static int kernel_set_count(void) {
+static int kernel_set_count() {
     int count = 0;
     while (mha_available_isa(count))
         count++;
@@ -120,7 +120,8 @@ static bool run_test(const char *program, const test *t, const char *only_seed) 
         const char *isa = only_isa ? only_isa : mha_available_isa(n);
         long ran = 0, failures = 0;
         for (; ran < cases && failures < FAILURES_SHOWN_PER_TEST; ran++, seed++)
-            failures += !run_case(program, t, isa, only_seed ? strtol(only_seed, NULL, 10) : seed);
+            failures +=
+                !run_case(program, t, isa, only_seed ? strtol(only_seed, nullptr, 10) : seed);
         printf("%-4s %s on %s (%ld of %ld)\n", failures ? "FAIL" : "ok", t->name, isa,
                ran - failures, ran);
         passed = passed && !failures;
@@ -129,14 +130,14 @@ static bool run_test(const char *program, const test *t, const char *only_seed) 
 }
 
 int main(int argc, char **argv) {
-    setvbuf(stdout, NULL, _IOLBF, 0);
+    setvbuf(stdout, nullptr, _IOLBF, 0);
     report_crashes();
     int ran = 0, failed = 0;
     for (int n = 0; n < test_count; n++) {
         if (argc > 1 && strcmp(argv[1], tests[n].name) != 0)
             continue;
         ran++;
-        failed += !run_test(argv[0], &tests[n], argc > 2 ? argv[2] : NULL);
+        failed += !run_test(argv[0], &tests[n], argc > 2 ? argv[2] : nullptr);
     }
     if (!ran)
         printf("no such test\n");

@@ -14,8 +14,8 @@ void register_test(const char *name, void (*body)(void), int cases);
 
 /* A test that runs `cases` times, each with the random generator on a seed of its own. */
 #define RANDOM_TEST(name, cases)                                                                   \
-    static void name(void);                                                                        \
-    __attribute__((constructor)) static void register_##name(void) {                               \
+    static void name();                                                                            \
+    [[gnu::constructor]] static void register_##name() {                                           \
         register_test(#name, name, cases);                                                         \
     }                                                                                              \
     static void name(void)
@@ -26,10 +26,10 @@ void register_test(const char *name, void (*body)(void), int cases);
 long scaled(long count);
 
 /* Adds to the description that is printed if the current case fails. */
-__attribute__((format(printf, 1, 2))) void describe(const char *format, ...);
+[[gnu::format(printf, 1, 2)]] void describe(const char *format, ...);
 
 /* Ends the current case. Only for the thread that runs the test. */
-__attribute__((format(printf, 1, 2), noreturn)) void fail(const char *format, ...);
+[[gnu::format(printf, 1, 2), noreturn]] void fail(const char *format, ...);
 
 #define CHECK(condition)                                                                           \
     ((condition) ? (void)0 : fail("%s:%d: not true: %s", __FILE__, __LINE__, #condition))
@@ -37,7 +37,7 @@ __attribute__((format(printf, 1, 2), noreturn)) void fail(const char *format, ..
 void check_status(mha_status got, mha_status expected, const char *named, const char *file,
                   int line);
 
-#define CHECK_OK(call) check_status(call, MHA_OK, NULL, __FILE__, __LINE__)
+#define CHECK_OK(call) check_status(call, MHA_OK, nullptr, __FILE__, __LINE__)
 
 /* The call must fail with this status, and a message that holds the text `named`. */
 #define CHECK_FAILS(call, status, named) check_status(call, status, named, __FILE__, __LINE__)

@@ -43,7 +43,7 @@ void check_close(const char *name, const mha_tensor *got, const mha_tensor *expe
         return;
     /* Below this, f16 has no digits left to be right in. */
     const double resolution = got->dtype == MHA_F16 ? 0x1p-24 : 0;
-    ref_index worst = {0};
+    ref_index worst = {};
     double worst_excess = 1;
     int64_t wrong = 0;
     REF_EACH (index, ref_shape(got, 0)) {

@@ -1,4 +1,4 @@
-/* Comparisons that fail the case and name the worst element. A NULL `got` passes. */
+/* Comparisons that fail the case and name the worst element. A null `got` passes. */
 #ifndef MHA_TESTS_COMPARE_H
 #define MHA_TESTS_COMPARE_H
 
@@ -7,7 +7,7 @@
 /* The largest relative error of one rounding. */
 double roundoff(mha_dtype dtype);
 
-/* The largest finite magnitude below 1e20, so not a mask's finite "minus infinity"; 0 for NULL. */
+/* The largest finite magnitude below 1e20, so not a mask's finite "minus infinity"; 0 for null. */
 double largest(const mha_tensor *tensor);
 
 /* The relative error allowed in attention on `dtype`. Its rounding enters through the operands of

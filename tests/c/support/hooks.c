@@ -13,10 +13,10 @@ static heap_usage heap;
 static void *allocate(void *context, size_t bytes) {
     heap_usage *usage = context;
     if (++usage->attempts == usage->failing_attempt || bytes > (size_t)1 << 34)
-        return NULL;
+        return nullptr;
     max_align_t *header = malloc(sizeof *header + bytes);
     if (!header)
-        return NULL;
+        return nullptr;
     memcpy(header, &bytes, sizeof bytes);
     const int64_t live = usage->live_bytes += (int64_t)bytes;
     if (live > usage->peak_bytes)
@@ -32,7 +32,7 @@ static void release(void *context, void *memory) {
     free(header);
 }
 
-heap_usage *watch_heap(void) {
+heap_usage *watch_heap() {
     mha_release_memory();
     heap.attempts = heap.live_bytes = heap.peak_bytes = heap.failing_attempt = 0;
     mha_set_allocator(&(mha_allocator){allocate, release, &heap});
@@ -55,9 +55,9 @@ static void run_shuffled(void *context, int64_t tasks, int workers, mha_task_bod
     free(order);
 }
 
-pool_usage *use_shuffling_pool(void) {
+pool_usage *use_shuffling_pool() {
     static pool_usage usage;
-    usage = (pool_usage){0};
+    usage = (pool_usage){};
     mha_set_parallel_for(run_shuffled, &usage);
     return &usage;
 }
@@ -75,7 +75,7 @@ static void *work(void *self) {
     const worker *w = self;
     for (int64_t task = w->index; task < w->tasks; task += w->count)
         w->body(w->argument, task, w->index);
-    return NULL;
+    return nullptr;
 }
 
 static void run_on_pthreads(void *context, int64_t tasks, int workers, mha_task_body *body,
@@ -85,14 +85,14 @@ static void run_on_pthreads(void *context, int64_t tasks, int workers, mha_task_
     for (int n = 0; n < workers; n++) {
         team[n] = (worker){
             .index = n, .count = workers, .tasks = tasks, .body = body, .argument = argument};
-        if (pthread_create(&team[n].thread, NULL, work, &team[n]) != 0)
+        if (pthread_create(&team[n].thread, nullptr, work, &team[n]) != 0)
             abort();
     }
     for (int n = 0; n < workers; n++)
-        pthread_join(team[n].thread, NULL);
+        pthread_join(team[n].thread, nullptr);
     free(team);
 }
 
-void use_pthread_pool(void) {
-    mha_set_parallel_for(run_on_pthreads, NULL);
+void use_pthread_pool() {
+    mha_set_parallel_for(run_on_pthreads, nullptr);
 }

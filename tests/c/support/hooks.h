@@ -10,7 +10,7 @@ typedef struct heap_usage {
 } heap_usage;
 
 /* Frees this thread's working memory and counts from zero. New memory is filled with NaN. */
-heap_usage *watch_heap(void);
+heap_usage *watch_heap();
 
 /* The most tasks and workers that any one loop had. */
 typedef struct pool_usage {
@@ -19,9 +19,9 @@ typedef struct pool_usage {
 } pool_usage;
 
 /* Runs the tasks one at a time, in a random order and as random workers. */
-pool_usage *use_shuffling_pool(void);
+pool_usage *use_shuffling_pool();
 
 /* Starts real threads for each loop. Unlike OpenMP's, ThreadSanitizer understands them. */
-void use_pthread_pool(void);
+void use_pthread_pool();
 
 #endif

@@ -7,7 +7,7 @@
 
 static mha_projection random_projection(const char *name, mha_dtype dtype, int64_t outputs,
                                         int64_t inputs) {
-    mha_projection projection = {0};
+    mha_projection projection = {};
     projection.weight = noise(strided(dtype, SHAPE(outputs, inputs)), 1 / sqrt((double)inputs));
     if (one_in(2))
         projection.bias = noise(strided(dtype, SHAPE(outputs)), 0.3);
@@ -16,7 +16,7 @@ static mha_projection random_projection(const char *name, mha_dtype dtype, int64
     return projection;
 }
 
-static int64_t random_width(void) {
+static int64_t random_width() {
     return one_in(2) ? random_between(1, 100) : PICK(16, 64, 64, 128, 257, 600);
 }
 
@@ -128,7 +128,7 @@ mha_layer_gradients layer_inputs(const layer_problem *p) {
         .key = p->layer.key,
         .value = p->layer.value,
         .output = p->layer.output,
-        .mask = o->mask && o->mask->dtype != MHA_BOOL ? o->mask : NULL,
+        .mask = o->mask && o->mask->dtype != MHA_BOOL ? o->mask : nullptr,
         .sinks = o->sinks,
     };
 }
@@ -138,7 +138,7 @@ mha_layer_gradients blank_layer_gradients(const layer_problem *p) {
     const mha_dtype accumulator = accumulator_of(p->core.dtype);
     const int64_t width = p->layer.output.weight->shape[0];
     g.y = noise(projected(&p->core, p->core.queries, width), 1 / sqrt((double)width));
-    g.mask = g.mask ? strided(accumulator, ref_shape(g.mask, 0)) : NULL;
-    g.sinks = g.sinks ? strided(accumulator, ref_shape(g.sinks, 0)) : NULL;
+    g.mask = g.mask ? strided(accumulator, ref_shape(g.mask, 0)) : nullptr;
+    g.sinks = g.sinks ? strided(accumulator, ref_shape(g.sinks, 0)) : nullptr;
     return g;
 }

@@ -31,7 +31,7 @@ mha_layer_gradients layer_inputs(const layer_problem *p);
 /* A random gradient of y, and every computed one unwritten. */
 mha_layer_gradients blank_layer_gradients(const layer_problem *p);
 
-enum { LAYER_GRADIENTS = 13 };
+constexpr int LAYER_GRADIENTS = 13;
 extern const char *const layer_gradient_names[LAYER_GRADIENTS];
 
 /* Where the nth computed gradient is kept. */

@@ -12,7 +12,7 @@ static int64_t near(int64_t edge) {
     return edge + random_between(-1, 1);
 }
 
-static int64_t random_dim(void) {
+static int64_t random_dim() {
     return one_in(3)   ? random_between(1, 70)
            : one_in(6) ? PICK(80, 96, 129, 192, 256, 300, 512)
                        : PICK(8, 16, 32, 40, 64, 64, 128);
@@ -76,7 +76,7 @@ static problem random_sizes(int features) {
 }
 
 ref_index broadcastable(ref_index shape, int fixed_axes) {
-    ref_index result = {0};
+    ref_index result = {};
     bool dropping = one_in(2);
     for (int axis = 0; axis < shape.rank; axis++) {
         const bool single = axis < shape.rank - fixed_axes && one_in(2);
@@ -100,7 +100,7 @@ static mha_tensor *random_starts(int64_t sequences, int64_t length) {
 
 static void pack(problem *p, int features) {
     const int64_t sequences = random_between(1, 5);
-    p->batch = one_in(2) ? SHAPE(1) : (ref_index){0};
+    p->batch = one_in(2) ? SHAPE(1) : (ref_index){};
     p->sequences = SHAPE(sequences);
     p->options.q_starts = random_starts(sequences, p->queries);
     p->options.kv_starts =
@@ -161,11 +161,11 @@ static void draw_score_rules(problem *p, int features) {
         describe("\n    scale %g", *scale);
     }
     o->softcap = one_in(6) ? (double)PICK(1, 5, 50) : 0;
-    o->alibi = one_in(6) ? per_head(p, 0, 0.25) : NULL;
-    o->sinks = one_in(6) ? per_head(p, -3, 6) : NULL;
-    o->gates = one_in(8) ? per_head(p, -1, 1.5) : NULL;
+    o->alibi = one_in(6) ? per_head(p, 0, 0.25) : nullptr;
+    o->sinks = one_in(6) ? per_head(p, -3, 6) : nullptr;
+    o->gates = one_in(8) ? per_head(p, -1, 1.5) : nullptr;
     if (o->gates && ref_count(ref_shape(o->gates, 0)) > 1 && one_in(2))
-        ref_set(o->gates, (ref_index){0}, 0);
+        ref_set(o->gates, (ref_index){}, 0);
     if (features & MAY_DROP && one_in(5)) {
         o->dropout = (double)PICK(1, 1, 5, 7) / 10;
         o->seed = random_bits();
@@ -202,7 +202,7 @@ static ref_index page(problem *p) {
     mha_options *o = &p->options;
     const int64_t page_size = PICK(1, 5, 16, 16, 64, 100, 256, 700);
     const int64_t per_sequence = p->keys / page_size + 1, pages = per_sequence + 2;
-    o->kv_starts = NULL;
+    o->kv_starts = nullptr;
     if (!o->kv_lens)
         o->kv_lens = random_lengths(p);
     mha_tensor *table = strided(random_index_dtype(), REF_AT(p->sequences, per_sequence));
@@ -310,9 +310,9 @@ void poison_hidden(const problem *p) {
 
 const mha_tensor *kept_weights(const problem *p) {
     if (p->options.dropout == 0)
-        return NULL;
+        return nullptr;
     mha_options options = p->options;
     options.weights = dense(MHA_F64, REF_AT(row_shape(p), p->keys));
-    CHECK_OK(mha_attention(p->q, p->k, NULL, NULL, &options));
+    CHECK_OK(mha_attention(p->q, p->k, nullptr, nullptr, &options));
     return options.weights;
 }

@@ -41,7 +41,7 @@ ref_index broadcastable(ref_index shape, int fixed_axes);
 /* Puts NaN and Inf in every key and value that no query sees. */
 void poison_hidden(const problem *p);
 
-/* The weights that dropout keeps, for the reference; NULL without dropout. */
+/* The weights that dropout keeps, for the reference; null without dropout. */
 const mha_tensor *kept_weights(const problem *p);
 
 /* A bool or float mask of a kind that users pass, broadcastable to `shape`. */

@@ -7,7 +7,7 @@ void random_seed(uint64_t seed) {
 }
 
 /* SplitMix64. */
-uint64_t random_bits(void) {
+uint64_t random_bits() {
     uint64_t x = state += UINT64_C(0x9e3779b97f4a7c15);
     x = (x ^ (x >> 30)) * UINT64_C(0xbf58476d1ce4e5b9);
     x = (x ^ (x >> 27)) * UINT64_C(0x94d049bb133111eb);

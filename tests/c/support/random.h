@@ -4,11 +4,10 @@
 #ifndef MHA_TESTS_RANDOM_H
 #define MHA_TESTS_RANDOM_H
 
-#include <stdbool.h>
 #include <stdint.h>
 
 void random_seed(uint64_t seed);
-uint64_t random_bits(void);
+uint64_t random_bits();
 int64_t random_between(int64_t low, int64_t high); /* both included */
 double random_uniform(double low, double high);
 bool one_in(int64_t n);

@@ -10,12 +10,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { UNWRITTEN = 0xff };
+constexpr int UNWRITTEN = 0xff;
 
 typedef struct block {
     struct block *next;
     mha_tensor tensor;    /* as it was made, whatever the test does to its own copy */
-    unsigned char *pages; /* between two guard pages; NULL for scratch memory */
+    unsigned char *pages; /* between two guard pages; null for scratch memory */
     size_t bytes;
     bool has_gaps;
     max_align_t payload[];
@@ -23,7 +23,7 @@ typedef struct block {
 
 static block *blocks;
 
-static size_t page_size(void) {
+static size_t page_size() {
     return (size_t)sysconf(_SC_PAGESIZE);
 }
 
@@ -49,8 +49,8 @@ static mha_tensor *place(mha_tensor t, size_t misalignment, bool is_sparse) {
         span += reach;
     }
     const size_t used = (size_t)span * size + misalignment, bytes = (used + page - 1) / page * page;
-    unsigned char *pages =
-        mmap(NULL, bytes + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    unsigned char *pages = mmap(nullptr, bytes + 2 * page, PROT_NONE,
+                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     CHECK(pages != MAP_FAILED);
     pages += page;
     CHECK(bytes == 0 || mprotect(pages, bytes, PROT_READ | PROT_WRITE) == 0);
@@ -81,11 +81,11 @@ static mha_tensor lay_out(mha_dtype dtype, ref_index shape, const int *order, bo
 }
 
 mha_tensor *dense(mha_dtype dtype, ref_index shape) {
-    return place(lay_out(dtype, shape, NULL, false), 0, false);
+    return place(lay_out(dtype, shape, nullptr, false), 0, false);
 }
 
 mha_tensor *sparse(mha_dtype dtype, ref_index shape, ref_index strides) {
-    mha_tensor t = lay_out(dtype, shape, NULL, false);
+    mha_tensor t = lay_out(dtype, shape, nullptr, false);
     memcpy(t.strides, strides.at, (size_t)strides.rank * sizeof(int64_t));
     return place(t, 0, true);
 }
@@ -93,7 +93,7 @@ mha_tensor *sparse(mha_dtype dtype, ref_index shape, ref_index strides) {
 mha_tensor *strided(mha_dtype dtype, ref_index shape) {
     if (one_in(2))
         return dense(dtype, shape);
-    int order[MHA_MAX_RANK] = {0};
+    int order[MHA_MAX_RANK] = {};
     const int first_shuffled = one_in(5) ? 0 : 1;
     for (int n = 0; n < shape.rank; n++) {
         const int other = n < first_shuffled ? n : (int)random_between(first_shuffled, n);
@@ -105,11 +105,11 @@ mha_tensor *strided(mha_dtype dtype, ref_index shape) {
 }
 
 mha_tensor *expected_like(const mha_tensor *like) {
-    return like ? dense(MHA_F64, ref_shape(like, 0)) : NULL;
+    return like ? dense(MHA_F64, ref_shape(like, 0)) : nullptr;
 }
 
 mha_tensor *blank_like(const mha_tensor *like) {
-    return like ? strided(like->dtype, ref_shape(like, 0)) : NULL;
+    return like ? strided(like->dtype, ref_shape(like, 0)) : nullptr;
 }
 
 mha_tensor *filled(mha_tensor *tensor, double value) {
@@ -166,7 +166,7 @@ mha_tensor *expanded(const mha_tensor *tensor, ref_index shape) {
     return view(&wide);
 }
 
-void protect_tensors(void) {
+void protect_tensors() {
     for (const block *b = blocks; b; b = b->next)
         CHECK(b->bytes == 0 || mprotect(b->pages, b->bytes, PROT_READ) == 0);
 }
@@ -191,11 +191,11 @@ mha_dtype accumulator_of(mha_dtype dtype) {
     return dtype == MHA_F64 ? MHA_F64 : MHA_F32;
 }
 
-mha_dtype random_float_dtype(void) {
+mha_dtype random_float_dtype() {
     return (mha_dtype)PICK(MHA_F32, MHA_F32, MHA_BF16, MHA_BF16, MHA_F16, MHA_F64);
 }
 
-mha_dtype random_index_dtype(void) {
+mha_dtype random_index_dtype() {
     return one_in(2) ? MHA_I32 : MHA_I64;
 }
 
@@ -211,7 +211,7 @@ bool is_unwritten(const mha_tensor *tensor) {
 }
 
 /* Wipes each tensor's elements; whatever is left was written out of place. */
-void check_gaps_unwritten(void) {
+void check_gaps_unwritten() {
     for (const block *b = blocks; b; b = b->next) {
         if (!b->has_gaps)
             continue;
@@ -225,7 +225,7 @@ void check_gaps_unwritten(void) {
     }
 }
 
-void release_tensors(void) {
+void release_tensors() {
     while (blocks) {
         block *b = blocks;
         blocks = b->next;

@@ -18,10 +18,10 @@ mha_tensor *strided(mha_dtype dtype, ref_index shape);
 /* Zeros, in memory that costs nothing until it is written. Axes past `strides` are dense. */
 mha_tensor *sparse(mha_dtype dtype, ref_index shape, ref_index strides);
 
-/* An f64 tensor shaped like `like`, for the reference to write; NULL for NULL. */
+/* An f64 tensor shaped like `like`, for the reference to write; null for null. */
 mha_tensor *expected_like(const mha_tensor *like);
 
-/* A tensor of the same dtype and shape, unwritten; NULL for NULL. */
+/* A tensor of the same dtype and shape, unwritten; null for null. */
 mha_tensor *blank_like(const mha_tensor *like);
 
 /* These return their first argument. */
@@ -41,23 +41,23 @@ mha_tensor *slice(const mha_tensor *tensor, int axis, int64_t start, int64_t len
 mha_tensor *expanded(const mha_tensor *tensor, ref_index shape); /* with strides of zero */
 
 /* Makes a write to any tensor made so far a crash. */
-void protect_tensors(void);
+void protect_tensors();
 
 /* Zeroed memory with the same lifetime. */
 void *scratch(size_t bytes);
 
-/* Adds the dtype, shape and strides to the description of the case; nothing for NULL. */
+/* Adds the dtype, shape and strides to the description of the case; nothing for null. */
 void describe_tensor(const char *name, const mha_tensor *tensor);
 
 mha_dtype accumulator_of(mha_dtype dtype);
-mha_dtype random_float_dtype(void);
-mha_dtype random_index_dtype(void);
+mha_dtype random_float_dtype();
+mha_dtype random_index_dtype();
 
 /* Whether every element still holds the bytes that it started with. */
 bool is_unwritten(const mha_tensor *tensor);
 
 /* For the runner. */
-void check_gaps_unwritten(void);
-void release_tensors(void);
+void check_gaps_unwritten();
+void release_tensors();
 
 #endif

@@ -39,7 +39,7 @@ forward reference_forward(const problem *p, int outputs, const mha_tensor *keep)
 /* Any top score will do that gives the right log-sum-exp. */
 static const mha_tensor *lse_of(const mha_tensor *normalizer) {
     if (!normalizer)
-        return NULL;
+        return nullptr;
     const mha_tensor *lse = dense(MHA_F64, ref_shape(normalizer, 1));
     REF_EACH (row, ref_shape(lse, 0))
         ref_set(lse, row,
@@ -75,10 +75,10 @@ mha_gradients blank_gradients(const problem *p, const forward *f) {
     const mha_dtype accumulator = accumulator_of(p->dtype);
     const mha_dtype dtype = one_in(4) ? accumulator : p->dtype;
     const ref_index rows = REF_AT(p->batch, p->kv_heads, p->keys);
-    mha_gradients g = {0};
+    mha_gradients g = {};
     g.out = noise(per_query(p, dtype, p->value_dim), 1 / sqrt((double)p->value_dim));
-    g.lse = o->lse ? noise(blank_like(o->lse), 1) : NULL;
-    g.weights = o->weights ? noise(blank_like(o->weights), 1) : NULL;
+    g.lse = o->lse ? noise(blank_like(o->lse), 1) : nullptr;
+    g.weights = o->weights ? noise(blank_like(o->weights), 1) : nullptr;
     g.q = per_query(p, dtype, p->dim);
     g.k = strided(dtype, REF_AT(rows, p->dim));
     g.v = strided(dtype, REF_AT(rows, p->value_dim));
@@ -120,7 +120,7 @@ void check_backward(const problem *p, const mha_gradients *got) {
 
     mha_options scores = p->options;
     scores.lse = dense(MHA_F64, row_shape(p));
-    ref_attention(p->q, p->k, NULL, NULL, &scores, keep);
+    ref_attention(p->q, p->k, nullptr, nullptr, &scores, keep);
     const double tolerance = 2 * tolerance_for(p->dtype, largest(scores.lse));
     const double magnitude = fmax(largest(expected.v) * sqrt((double)p->value_dim) / 2, 1);
     const double scale = p->options.scale ? fabs(*p->options.scale) : 1 / sqrt((double)p->dim);

@@ -10,14 +10,14 @@ extern "C" {
 #endif
 
 /* The mma instructions that warps have run so far. */
-int64_t standin_products(void);
+int64_t standin_products();
 
 /* Lets `calls` more launches, allocations and the like succeed, and fails the next one. Returns
  * whether the previous such failure has happened; a negative count asks for none. */
 int standin_fail_after(int calls, cudaError_t error);
 
 /* Allocations that have not been freed. */
-int64_t standin_allocations(void);
+int64_t standin_allocations();
 
 #ifdef __cplusplus
 }

@@ -50,7 +50,7 @@ MHA_INLINE ivec load_i8(const char *from) {
 }
 
 MHA_INLINE vec load_f16(const char *from) {
-    vec wide = {0};
+    vec wide = {};
     for (int64_t lane = 0; lane < LANES; lane++)
         wide[lane] = (real)mha_load_number(from + 2 * lane, MHA_F16);
     return wide;

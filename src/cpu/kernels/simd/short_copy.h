@@ -32,7 +32,7 @@ MHA_INLINE vec load_short(const char *from, int64_t bytes) {
 }
 #else
 MHA_INLINE vec load_short(const char *from, int64_t bytes) {
-    vec padded = {0};
+    vec padded = {};
     copy_short((char *)&padded, from, bytes);
     return padded;
 }
