@@ -1,6 +1,7 @@
 /* The attention core's entry points: what the GPU supports, and the order of the kernels. */
 #include <algorithm>
 #include <initializer_list>
+#include <span>
 
 #include "cuda/call.cuh"
 
@@ -65,7 +66,7 @@ mha_status check_gradients(const mha_problem &p, const mha_gradient_views &g) {
 }
 
 bool has_elements(const mha_tensor *tensor) {
-    return tensor && std::count(tensor->shape, tensor->shape + tensor->rank, 0) == 0;
+    return tensor && !std::ranges::contains(std::span(tensor->shape, tensor->rank), 0);
 }
 
 } // namespace

@@ -1,5 +1,7 @@
 #include "cuda/rotary.cuh"
 
+#include <numbers>
+
 #include "cuda/place.cuh"
 
 namespace mha::cuda {
@@ -43,7 +45,8 @@ MHA_KERNEL(32 * warps) void rotary_kernel(MHA_PARAMETERS Rotation job) {
         const double frequency = job.frequencies.dtype == MHA_F64
                                      ? global_load<double>(at)
                                      : load_number(at, job.frequencies.dtype);
-        const double turns = job.sign * static_cast<double>(position) * frequency * (0.5 / M_PI);
+        const double turns =
+            job.sign * static_cast<double>(position) * frequency * (0.5 / std::numbers::pi);
         const auto [cosine, sine] = half_turns(static_cast<float>(2 * (turns - rint(turns))));
 
         char *first = x + pair * job.first_step * heads.column;

@@ -1,6 +1,8 @@
 /* The shared score rules, for one float. */
 #pragma once
 
+#include <numbers>
+
 #include "cuda/element.cuh"
 
 #define MHA_SCORE_TYPE float
@@ -16,7 +18,7 @@ static __host__ __device__ inline float exponential(float x) {
 #if defined(__CUDACC__) && !defined(__CUDA_ARCH__)
     return expf(x); /* nvcc's host pass, where nothing calls it */
 #else
-    return fast_exp2(x * 1.4426950408889634F);
+    return fast_exp2(x * std::numbers::log2e_v<float>);
 #endif
 }
 

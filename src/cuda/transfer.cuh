@@ -23,7 +23,7 @@ template <class T> MHA_DEVICE uint4 gather(const char *from, int64_t stride, int
 }
 
 /* Starts filling a tile with the rows that source(row) points to. It holds zeros past `columns`,
- * and in rows for which that is NULL. */
+ * and in rows for which that is null. */
 template <class S, class Source>
 MHA_DEVICE void fetch(Tile tile, int rows, const mha_view &view, int64_t columns, Source source) {
     using T = typename S::Type;
@@ -133,7 +133,7 @@ MHA_DEVICE void finish_fetching() {
     block_barrier();
 }
 
-/* Where one row of a result goes, or NULL, and what to multiply it by. */
+/* Where one row of a result goes, or null, and what to multiply it by. */
 struct Destination {
     char *row;
     float factor;

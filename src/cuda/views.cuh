@@ -13,7 +13,7 @@ mha_status check_same_dtype(const mha_view &view, const char *name, mha_dtype dt
                             const char *model);
 
 /* The strides of a dense (batch, heads, rows, columns) array of `size`-byte elements. An axis of
- * extent 1 broadcasts, and a NULL batch has no axes. */
+ * extent 1 broadcasts, and a null batch has no axes. */
 mha_view dense_array(const mha_batch *batch, mha_extents extents, int64_t size);
 
 /* The same, in working memory. */

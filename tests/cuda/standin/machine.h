@@ -15,6 +15,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <source_location>
 
 #pragma GCC visibility push(default)
 
@@ -23,13 +24,7 @@ namespace standin {
 constexpr int warp_size = 32;
 
 /* A line of a kernel: the caller's, as a default argument. */
-struct Site {
-    const char *file;
-    int line;
-
-    explicit Site(const char *at_file = __builtin_FILE(), int at_line = __builtin_LINE())
-        : file(at_file), line(at_line) {}
-};
+using Site = std::source_location;
 
 [[noreturn]] void fault(Site site, const char *rule);
 

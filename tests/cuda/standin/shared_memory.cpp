@@ -136,7 +136,7 @@ void wait_for_copies(Site site) {
 
 void check_no_copies() {
     if (!copies[position.thread].empty())
-        fault(Site(), "a thread ends before its cp.async was waited for");
+        fault(Site::current(), "a thread ends before its cp.async was waited for");
 }
 
 } // namespace standin

@@ -10,6 +10,7 @@
 #include <cstring>
 #include <deque>
 #include <memory>
+#include <print>
 
 #include "machine.h"
 
@@ -55,7 +56,7 @@ void run_thread() {
     for (;;) {
         (*running_kernel)();
         check_no_copies();
-        pause(Waits::for_next_block, Site());
+        pause(Waits::for_next_block, Site::current());
     }
 }
 
@@ -71,8 +72,9 @@ void add_thread() {
 }
 
 void check_together(const Thread &a, const Thread &b, const char *rule) {
-    if (a.waits != b.waits || a.site.line != b.site.line ||
-        (a.site.file != b.site.file && std::strcmp(a.site.file, b.site.file) != 0))
+    if (a.waits != b.waits || a.site.line() != b.site.line() ||
+        (a.site.file_name() != b.site.file_name() &&
+         std::strcmp(a.site.file_name(), b.site.file_name()) != 0))
         fault(a.waits == Waits::for_next_block ? b.site : a.site, rule);
 }
 
@@ -113,8 +115,8 @@ void run_block() {
 } // namespace
 
 void fault(Site site, const char *rule) {
-    std::fprintf(stderr, "%s:%d: block %u, thread %u: %s\n", site.file, site.line, position.block,
-                 position.thread, rule);
+    std::println(stderr, "{}:{}: block {}, thread {}: {}", site.file_name(), site.line(),
+                 position.block, position.thread, rule);
     std::abort();
 }
 

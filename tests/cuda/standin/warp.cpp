@@ -3,7 +3,7 @@
 #include <cuda_fp16.h>
 
 #include <algorithm>
-#include <cstring>
+#include <bit>
 #include <vector>
 
 #include "machine.h"
@@ -109,20 +109,14 @@ void ldmatrix_trans(void *const *operands, Site site) {
 }
 
 void mma_bf16(void *const *operands, Site) {
-    multiply(operands, [](uint16_t bits) {
-        const uint32_t wide = uint32_t{bits} << 16;
-        float value;
-        std::memcpy(&value, &wide, sizeof value);
-        return value;
-    });
+    multiply(operands, [](uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); });
 }
 
 void mma_f16(void *const *operands, Site) {
     static const std::vector<float> values = [] {
         std::vector<float> all(1 << 16);
         uint16_t bits = 0;
-        std::generate(all.begin(), all.end(),
-                      [&bits] { return __half2float(__ushort_as_half(bits++)); });
+        std::ranges::generate(all, [&bits] { return __half2float(__ushort_as_half(bits++)); });
         return all;
     }();
     multiply(operands, [table = values.data()](uint16_t bits) { return table[bits]; });

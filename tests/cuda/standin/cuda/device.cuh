@@ -5,8 +5,10 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <bit>
 #include <cmath>
 #include <cstring>
+#include <numbers>
 #include <type_traits>
 
 #include "machine.h"
@@ -40,25 +42,25 @@ inline unsigned block_index() {
     return standin::position.block;
 }
 
-inline void block_barrier(Site site = Site()) {
+inline void block_barrier(Site site = Site::current()) {
     standin::block_barrier(false, site);
 }
 
-inline bool block_any(bool condition, Site site = Site()) {
+inline bool block_any(bool condition, Site site = Site::current()) {
     return standin::block_barrier(condition, site);
 }
 
-inline void warp_barrier(Site site = Site()) {
+inline void warp_barrier(Site site = Site::current()) {
     standin::converge(standin::warp_barrier, nullptr, site);
 }
 
-inline uint32_t warp_ballot(bool condition, Site site = Site()) {
+inline uint32_t warp_ballot(bool condition, Site site = Site::current()) {
     standin::Exchange operands = {condition, 0};
     standin::converge(standin::ballot, &operands, site);
     return static_cast<uint32_t>(operands.value);
 }
 
-template <class T> T warp_read(T value, int lane, Site site = Site()) {
+template <class T> T warp_read(T value, int lane, Site site = Site::current()) {
     standin::Exchange operands = {0, lane};
     std::memcpy(&operands.value, &value, sizeof value);
     standin::converge(standin::shuffle, &operands, site);
@@ -67,7 +69,7 @@ template <class T> T warp_read(T value, int lane, Site site = Site()) {
 }
 
 inline int lowest_bit(uint32_t bits) {
-    return __builtin_ffs(static_cast<int>(bits)) - 1;
+    return std::countr_zero(bits);
 }
 
 inline float fast_exp2(float x) {
@@ -75,7 +77,8 @@ inline float fast_exp2(float x) {
 }
 
 inline float2 half_turns(float x) {
-    return {static_cast<float>(std::cos(M_PI * x)), static_cast<float>(std::sin(M_PI * x))};
+    return {static_cast<float>(std::cos(std::numbers::pi * x)),
+            static_cast<float>(std::sin(std::numbers::pi * x))};
 }
 
 template <class T> void check_aligned(const char *address, Site site) {
@@ -83,50 +86,50 @@ template <class T> void check_aligned(const char *address, Site site) {
         standin::fault(site, "misaligned access to global memory");
 }
 
-template <class T> T global_load(const char *from, Site site = Site()) {
+template <class T> T global_load(const char *from, Site site = Site::current()) {
     check_aligned<T>(from, site);
     T value;
     std::memcpy(&value, from, sizeof value);
     return value;
 }
 
-template <class T> void global_store(char *to, const T &value, Site site = Site()) {
+template <class T> void global_store(char *to, const T &value, Site site = Site::current()) {
     check_aligned<T>(to, site);
     std::memcpy(to, &value, sizeof value);
 }
 
-template <class T> T shared_load(int offset, Site site = Site()) {
+template <class T> T shared_load(int offset, Site site = Site::current()) {
     T value;
     standin::read_shared(&value, offset, sizeof value, alignof(T), site);
     return value;
 }
 
-template <class T> void shared_store(int offset, const T &value, Site site = Site()) {
+template <class T> void shared_store(int offset, const T &value, Site site = Site::current()) {
     standin::write_shared(offset, &value, sizeof value, alignof(T), site);
 }
 
-inline void copy_async(int offset, const char *from, Site site = Site()) {
+inline void copy_async(int offset, const char *from, Site site = Site::current()) {
     check_aligned<uint4>(from, site);
     standin::copy_async(offset, from, site);
 }
 
-inline void wait_for_copies(Site site = Site()) {
+inline void wait_for_copies(Site site = Site::current()) {
     standin::wait_for_copies(site);
 }
 
-inline uint4 load_matrices(int offset, Site site = Site(),
+inline uint4 load_matrices(int offset, Site site = Site::current(),
                            standin::WarpOperation operation = standin::ldmatrix) {
     standin::MatrixLoad operands = {offset, {}};
     standin::converge(operation, &operands, site);
     return {operands.r[0], operands.r[1], operands.r[2], operands.r[3]};
 }
 
-inline uint4 load_matrices_transposed(int offset, Site site = Site()) {
+inline uint4 load_matrices_transposed(int offset, Site site = Site::current()) {
     return load_matrices(offset, site, standin::ldmatrix_trans);
 }
 
 template <class T>
-void multiply_add(float *c, uint4 a, uint32_t b0, uint32_t b1, Site site = Site()) {
+void multiply_add(float *c, uint4 a, uint32_t b0, uint32_t b1, Site site = Site::current()) {
     standin::Product operands = {{a.x, a.y, a.z, a.w}, {b0, b1}, nullptr};
     operands.c = c;
     standin::converge(std::is_same_v<T, __half> ? standin::mma_f16 : standin::mma_bf16, &operands,
