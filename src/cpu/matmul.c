@@ -6,8 +6,8 @@
 
 constexpr int PACKED_BYTES = 384 << 10; /* of x at a time: it has to stay in L2 */
 constexpr int LEAST_TOKENS = 96;        /* in a task, to repay reading w */
-constexpr int STREAM_TOKENS =
-    64; /* up to here, reading w sets the pace; half that if it is not near */
+/* Up to here, reading w sets the pace; half that if it is not near. */
+constexpr int STREAM_TOKENS = 64;
 constexpr double NEAR_BYTES = 1.5e6; /* a weight of this size is likely in L2 or close */
 constexpr double FAR_BYTES = 6e6;    /* and with four of this size, not even in L3 */
 constexpr int MOST_FEATURES = 512;

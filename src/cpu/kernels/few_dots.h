@@ -142,7 +142,8 @@ MHA_INLINE void fold_block(vec parts[][4], const dotting *d, const dots_walk *w,
 }
 
 MHA_INLINE void dots_groups(const dotting *d, int a_rows, int format) {
-    const int width = a_rows == 1 ? STREAMS : a_rows <= 3 || PANEL_VECTORS > 2 ? 4 : 2;
+    /* Three rows by four would need every one of 16 registers, and GCC then spills a sum. */
+    const int width = a_rows == 1 ? STREAMS : a_rows == 2 || PANEL_VECTORS > 2 ? 4 : 2;
     const int merged = width < LANES ? width : LANES;
     const dots_shape shape = {a_rows, width};
     dots_walk w = {*d->rows, d->a, d->a_stride, d->ahead, 0, 0};
