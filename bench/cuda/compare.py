@@ -67,15 +67,11 @@ def ours(case: Case, x: Inputs) -> Tensor:
     )
 
 
-def pytorch(backend: SDPBackend) -> Attend:
-    def attend(case: Case, x: Inputs) -> Tensor:
-        q, k, v, causal = x["q"], x["k"], x["v"], case.mask == "causal"
-        with sdpa_kernel(backend):
-            return scaled_dot_product_attention(
-                q, k, v, x.get("mask"), is_causal=causal, enable_gqa=case.heads > case.kv_heads
-            )
-
-    return attend
+def pytorch(case: Case, x: Inputs) -> Tensor:
+    q, k, v, causal = x["q"], x["k"], x["v"], case.mask == "causal"
+    return scaled_dot_product_attention(
+        q, k, v, x.get("mask"), is_causal=causal, enable_gqa=case.heads > case.kv_heads
+    )
 
 
 def results(case: Case, inputs: Inputs, attend: Attend) -> Inputs:
@@ -96,7 +92,8 @@ def expected_results(case: Case, inputs: Inputs) -> Inputs:
         name: x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
         for name, x in last_kv_head(case, inputs).items()
     }
-    return results(case, sample, pytorch(SDPBackend.MATH))
+    with sdpa_kernel(SDPBackend.MATH):
+        return results(case, sample, pytorch)
 
 
 def measure(case: Case, inputs: Inputs, attend: Attend, expected: Inputs, seconds: float) -> float:
@@ -116,8 +113,9 @@ def compare(case: Case, device: str, seconds: float) -> list[str]:
     cells, times = [], []
     for name, backend in PEERS.items():
         try:
-            with warnings.catch_warnings(action="ignore"):  # they say why a back end declines
-                times.append(measure(case, inputs, pytorch(backend), expected, seconds))
+            # The warnings say why a back end declines.
+            with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
+                times.append(measure(case, inputs, pytorch, expected, seconds))
             cells.append(f"{times[-1] * 1e3:.3f}")
         except ArithmeticError as error:
             print(f"{name}: {error}", file=sys.stderr)
