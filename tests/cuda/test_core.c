@@ -62,6 +62,46 @@ TEST(a_bias_may_broadcast_over_any_axes) {
     }
 }
 
+/* With aligned rows, and with odd lengths and groups. */
+TEST(masks_that_span_several_tiles) {
+    const int64_t dims[] = {8, 72, 136};
+    REF_EACH (n, SHAPE(COUNT_OF(dims), 2, 2)) {
+        const bool is_bool = n.at[1], is_odd = n.at[2];
+        const mha_dtype dtype = n.at[0] == n.at[2] ? MHA_F16 : MHA_BF16;
+        const int64_t heads = is_odd ? 3 : 2, queries = is_odd ? 45 : 68, keys = is_odd ? 263 : 272;
+        problem p = plain_problem(dtype, 1, heads, 1, queries, keys, dims[n.at[0]]);
+        const ref_index shape = SHAPE(heads, queries, keys);
+        p.options.mask =
+            is_bool ? integers(dense(MHA_BOOL, shape), 0, 1) : noise(dense(dtype, shape), 1);
+        filled(slice(p.options.mask, -1, 100, 40), is_bool ? 0 : -INFINITY);
+        poison_hidden(&p);
+        verify_both(&p);
+    }
+}
+
+static mha_tensor *relaid(const mha_tensor *tensor, bool is_dense) {
+    const ref_index shape = ref_shape(tensor, 0);
+    return copied(is_dense ? dense(tensor->dtype, shape) : strided(tensor->dtype, shape), tensor);
+}
+
+RANDOM_TEST(strides_change_no_bit, 20) {
+    problem p[2] = {random_gpu_problem(MAY_PACK | MAY_DROP)};
+    p[1] = p[0];
+    forward f[2];
+    for (int n = 0; n < 2; n++) {
+        p[n].q = relaid(p[n].q, n);
+        p[n].k = relaid(p[n].k, n);
+        p[n].v = relaid(p[n].v, n);
+        f[n] = run_forward(&p[n], WITH_NORMALIZER);
+    }
+    check_same_forward(&f[1], &f[0]);
+    const mha_gradients first = differentiated(&p[0], &f[0]);
+    mha_gradients second = gradients_like(first, blank_like);
+    second.out = relaid(second.out, true);
+    run_backward(&p[1], &f[1], &second);
+    check_same_gradients(&second, &first);
+}
+
 /* More than the 32 tiles that a warp sorts at once, with the first 32 hidden. */
 TEST(long_runs_of_hidden_tiles) {
     problem p = plain_problem(MHA_F16, 1, 1, 1, 40, 4300, 8);
